@@ -1,0 +1,1 @@
+"""The only package that names torch's private API. Differences between releases live here."""
