@@ -1,0 +1,1 @@
+"""Tools for testing modes on devices and ranks that the machine may not have."""

@@ -1,0 +1,1 @@
+pytest_plugins = ["modestack.testing.plugin", "pytester"]
