@@ -1,0 +1,54 @@
+"""DTensor's insides, without the cost of `from_local` and `to_local`, and autograd's ordering."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from modestack._torch import private_names
+
+with private_names():
+    from torch._C import _current_graph_task_id
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+Spec = DTensorSpec
+
+
+def make_spec(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: Sequence[int],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
+) -> Spec:
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def spec_of(tensor: DTensor) -> Spec:
+    """Mesh, placements, shape and stride, read without passing through any mode."""
+    return tensor._spec
+
+
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    """A DTensor around `local`. Autograd does not see this."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+def unwrap(tensor: DTensor) -> Tensor:
+    """The tensor inside a DTensor. Autograd does not see this."""
+    local = tensor._local_tensor
+    # An asynchronous redistribution leaves a wrapper that point-to-point calls cannot read.
+    return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
+    node._set_sequence_nr(0)
+
+
+def current_backward() -> int:
+    """A number for the backward pass that is running on this thread."""
+    return _current_graph_task_id()
