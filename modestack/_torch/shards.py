@@ -11,10 +11,12 @@ from torch.distributed.tensor import DTensor, Placement
 from modestack._torch import private_names
 
 with private_names():
-    from torch._C import _current_graph_task_id
+    from torch._C import DisableTorchFunction, _current_graph_task_id, _DisableTorchDispatch
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    from torch.utils._python_dispatch import _disable_current_modes
 
 Spec = DTensorSpec
+without_dispatch_modes = _disable_current_modes
 
 
 def make_spec(
@@ -42,6 +44,21 @@ def unwrap(tensor: DTensor) -> Tensor:
     local = tensor._local_tensor
     # An asynchronous redistribution leaves a wrapper that point-to-point calls cannot read.
     return local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
+
+
+def alias(tensor: DTensor) -> Tensor:
+    """Like `unwrap`, with the DTensor's version counter.
+
+    A write to a DTensor does not count as a write to the tensor inside. Had backward saved that
+    one, it would use the changed values where autograd should raise.
+    """
+    local = unwrap(tensor)
+    if type(local) is not Tensor:
+        return local.detach()
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        result = Tensor.detach(tensor)
+        result.data = local
+    return result
 
 
 def run_last(node: Any) -> None:

@@ -151,10 +151,10 @@ class Layout:
     def unwrap(self, tensor: Tensor) -> Tensor:
         """This rank's part of `tensor`, however that is placed now, unseen by autograd."""
         if not isinstance(tensor, DTensor):
-            return tensor[tuple(slice(span.start, span.stop) for span in self.spans)]
+            return tensor[tuple(slice(span.start, span.stop) for span in self.spans)].detach()
         if shards.spec_of(tensor).placements != self.placements:
             tensor = tensor.detach().redistribute(placements=self.placements)
-        return shards.unwrap(tensor)
+        return shards.alias(tensor)
 
     @cached_property
     def _local_stride(self) -> tuple[int, ...]:
@@ -224,19 +224,16 @@ def from_local(local: Tensor, layout: Layout, grad_layout: Layout | None = None)
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Layout, grad_layout: Layout) -> Tensor:
-        ctx.set_materialize_grads(False)
         ctx.layouts = layout, grad_layout
         ctx.was_plain = not isinstance(tensor, DTensor)
-        return layout.unwrap(tensor).detach()
+        return layout.unwrap(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # A missing gradient arrives as zeros: it may be missing on this rank alone.
         layout, grad_layout = ctx.layouts
-        if grad is not None:
-            grad = from_local(grad, grad_layout, layout)
-            if ctx.was_plain:
-                grad = to_local(grad, layout.whole)
-        return grad, None, None
+        grad = from_local(grad, grad_layout, layout)
+        return to_local(grad, layout.whole) if ctx.was_plain else grad, None, None
 
 
 class _FromLocal(torch.autograd.Function):

@@ -1,0 +1,87 @@
+"""Working out a call's geometry once, and raising its errors before any message is sent."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import modestack as ms
+from modestack._torch.shards import without_dispatch_modes
+from modestack.distributed._layout import Layout, dense_stride
+
+Plan = TypeVar("Plan")
+
+_MAX_PLANS = 4096
+_plans: dict[Hashable, Any] = {}
+_lock = threading.Lock()
+
+
+def planned(
+    make: Callable[..., Plan], call: ms.Call, layout: Layout, operands: Sequence[Any], *more: Any
+) -> Plan:
+    """`make(call, layout, *more)`, remembered for calls that differ only in `operands`' values."""
+
+    def frozen(value: Any) -> Hashable:
+        if isinstance(value, Tensor) and any(value is operand for operand in operands):
+            return value.shape, value.stride(), value.dtype, value.device
+        if isinstance(value, tuple | list):
+            return tuple(map(frozen, value))
+        # The type counts, since torch accepts a stride of 1 and refuses one of 1.0.
+        return type(value), frozen(value.tolist()) if hasattr(value, "tolist") else value
+
+    device = layout.mesh.device_type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    arguments = frozen(call.args), tuple(call.kwargs), frozen(tuple(call.kwargs.values()))
+    key = make, more, call.func, layout, autocast, arguments
+    try:
+        return cast(Plan, _plans[key])
+    except KeyError:
+        pass
+    # Whether a plan was cached must not show: not to a mode, nor to a checkpoint that counts ops.
+    with ms.suspend_all(), without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+        plan = make(call, layout, *more)
+    with _lock:
+        if len(_plans) >= _MAX_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = plan
+    return plan
+
+
+def rehearse(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
+    """The call's first result when its input is plain zeros of this shape.
+
+    torch then raises its own errors, alike on every rank, whatever the size of the rank's shard.
+    """
+    x = call["input"]
+
+    def stand_in(value: Any) -> Any:
+        if value is x:
+            size, stride = shape, dense_stride(shape, order or range(len(shape)))
+        elif isinstance(value, DTensor):
+            size, stride = value.shape, dense_stride(value.shape, Layout.of(value).order)
+        else:
+            # Autocast would keep its copy of a parameter, made here with no gradient.
+            return value.detach() if isinstance(value, Tensor) else value
+        return torch.empty_strided(size, stride, dtype=value.dtype, device=value.device).zero_()
+
+    kwargs = {name: stand_in(value) for name, value in call.kwargs.items()}
+    result = call.func(*map(stand_in, call.args), **kwargs)
+    return cast(Tensor, result[0] if isinstance(result, tuple) else result)
+
+
+def result_shape(call: ms.Call, shape: Sequence[int], spatial: int) -> tuple[int, ...]:
+    """The whole result's shape, from torch itself: an empty batch costs nothing to compute."""
+    if len(shape) == spatial + 1:
+        return tuple(rehearse(call, (0, *shape)).shape[1:])
+    return (*shape[:1], *rehearse(call, (0, *shape[1:]) if shape else ()).shape[1:])
+
+
+def per_dim(value: Any, count: int) -> list[int]:
+    """An argument such as a stride, which torch takes as one number or as one for each dim."""
+    values = [int(v) for v in value] if isinstance(value, tuple | list) else [int(value)]
+    return values * count if len(values) == 1 else values
