@@ -114,7 +114,6 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory(prefix="modestack-ranks-")
         self._ranks = [_Rank(i, size, Path(self._folder.name), launch) for i in range(size)]
         self._started = False
-        self.files = launch.files
         self.reusable = False
 
     def run(self, job: Job, timeout: float) -> list[Finding]:

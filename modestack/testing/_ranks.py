@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import pytest
 
+from modestack._torch import sim
 from modestack.testing._pool import Finding, Job, Launch, Outcome, Pool
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 60.0
 
-MESH = pytest.StashKey["DeviceMesh"]()  # set in a rank, and only there
+MESH: "pytest.StashKey[DeviceMesh]" = pytest.StashKey()  # set in a rank, and only there
 
 
 class Ranks(NamedTuple):
@@ -84,7 +85,7 @@ def _launch(item: pytest.Item, device_type: str) -> Launch:
         cwd=str(invocation.dir),
         sys_path=tuple(map(os.path.abspath, sys.path)),
         files=tuple(dict.fromkeys(str(other.path) for other in [*marked, item])),
-        sim=False,
+        sim=sim.is_enabled(),
     )
 
 

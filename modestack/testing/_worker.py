@@ -21,6 +21,7 @@ import torch.distributed as dist
 from _pytest.runner import runtestprotocol
 from torch.distributed.device_mesh import init_device_mesh
 
+from modestack.testing._devices import enable_sim
 from modestack.testing._pool import Done, Finding, Job, Launch, Outcome
 from modestack.testing._ranks import MESH
 
@@ -60,7 +61,7 @@ class Worker:
         if device_type != "cpu":
             torch.accelerator.set_device_index(self.rank)
             native = dist.get_default_backend_for_device(device_type)
-            backend = f"cpu:gloo,{device_type}:{native}"
+            backend = native if native == "gloo" else f"cpu:gloo,{device_type}:{native}"
         store = dist.FileStore(str(self.folder / "store"), size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=size)
         session.config.stash[MESH] = init_device_mesh(device_type, (size,))
@@ -143,6 +144,8 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     launch: Launch = pipe.recv()
+    if launch.sim:
+        enable_sim()
     with (folder / f"rank{os.environ['RANK']}.trace").open("w") as trace:
         faulthandler.register(signal.SIGUSR1, trace, all_threads=False)
         args = ["-p", "modestack.testing.plugin", "--capture=no", "--color=no"]

@@ -1,10 +1,12 @@
 """The pytest plugin. Switch it on with ``-p modestack.testing.plugin`` or ``pytest_plugins``."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+from unittest import SkipTest
 
 import pytest
+import torch
 
-from modestack.testing import _ranks
+from modestack.testing import _capabilities, _devices, _ranks, _unittest
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -12,19 +14,112 @@ if TYPE_CHECKING:
 _POOLS = pytest.StashKey[_ranks.Pools]()
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers", "ranks(n, timeout=60): run the test and its fixtures on n processes"
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("modestack").addoption(
+        "--modestack-device",
+        action="append",
+        default=[],
+        metavar="TYPE",
+        help="test on this device type only; 'sim' enables the simulated one. May be repeated.",
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in (
+        "ranks(n, timeout=60): run the test and its fixtures on n processes",
+        "requires_capability(*names): skip unless the test's device supports them all",
+    ):
+        config.addinivalue_line("markers", marker)
     config.stash[_POOLS] = pools = _ranks.Pools()
     config.add_cleanup(pools.close)
+    if "sim" in config.option.modestack_device:
+        try:
+            _devices.enable_sim()
+        except RuntimeError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    present = _devices.present_types()
+    for name in session.config.option.modestack_device:
+        if name not in present:
+            choices = ", ".join(dict.fromkeys([*present, "sim"]))
+            raise pytest.UsageError(
+                f"--modestack-device={name}: not present. Choose from {choices}."
+            )
+
+
+def _device_types(config: pytest.Config) -> list[str]:
+    """cpu first, so the last is the accelerator if one is in use."""
+    chosen = config.option.modestack_device
+    return [name for name in _devices.present_types() if name in chosen or not chosen]
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    by_hand = any(
+        "ms_device" in (marker.args[0] if marker.args else marker.kwargs["argnames"])
+        for marker in metafunc.definition.iter_markers("parametrize")
+    )
+    if "ms_device" not in metafunc.fixturenames or by_hand:
+        return
+    # pytest reorders tests around a wide parameter, so make it wide only for a wide fixture.
+    users = (f for fixtures in metafunc._arg2fixturedefs.values() for f in fixtures)
+    is_shared = any("ms_device" in f.argnames and f.scope != "function" for f in users)
+    scope: Literal["session", "function"] = "session" if is_shared else "function"
+    metafunc.parametrize("ms_device", _device_types(metafunc.config), indirect=True, scope=scope)
+
+
+# The order is pytest's default: after skip marks, and before the runner sets anything up.
 def pytest_runtest_setup(item: pytest.Item) -> None:
     ranks = _ranks.wanted_by(item)
+    device_type = _device_type_for(item, ranks)
+    _admit(item, device_type)
+    _capabilities.device_under_test = device_type
     if ranks and _ranks.MESH not in item.config.stash:
-        item.config.stash[_POOLS].take_over(item, ranks, "cpu")
+        if not _has_devices(device_type, ranks.n):
+            pytest.skip(f"{ranks.n} ranks need {ranks.n} {device_type} devices")
+        item.config.stash[_POOLS].take_over(item, ranks, device_type)
+
+
+def pytest_runtest_teardown() -> None:
+    _capabilities.device_under_test = None
+
+
+def _device_type_for(item: pytest.Item, ranks: _ranks.Ranks | None) -> str:
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if "ms_device" in params:
+        return torch.device(params["ms_device"]).type
+    best = _device_types(item.config)[-1]
+    return "cpu" if ranks and not _has_devices(best, ranks.n) else best
+
+
+def _has_devices(device_type: str, count: int) -> bool:
+    if device_type == "cpu":
+        return True
+    has_backend = _capabilities.supports(device_type, _capabilities.Capability.DISTRIBUTED_BACKEND)
+    return bool(has_backend) and torch.accelerator.device_count() >= count
+
+
+def _admit(item: pytest.Item, device_type: str) -> None:
+    names = _unittest.required_by(getattr(item, "cls", None), getattr(item, "function", None))
+    try:
+        for marker in item.iter_markers("requires_capability"):
+            _capabilities.check_names((*marker.args, *marker.kwargs.items()))
+            names += marker.args
+        _capabilities.admit(names, device_type)
+    except SkipTest as refusal:
+        raise pytest.skip.Exception(str(refusal), _use_item_location=True) from None
+    except (_capabilities.CapabilityError, TypeError) as mistake:
+        raise pytest.fail.Exception(str(mistake), pytrace=False) from None
+
+
+@pytest.fixture(scope="session")
+def ms_device(request: pytest.FixtureRequest) -> torch.device:
+    """Each device type present in turn, with the current index: equal to its tensors' `.device`."""
+    device = torch.device(getattr(request, "param", _device_types(request.config)[-1]))
+    if device.index is None and device.type == _devices.accelerator_type():
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
 
 
 @pytest.fixture(scope="session")

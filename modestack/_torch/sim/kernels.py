@@ -1,0 +1,265 @@
+"""sim's kernels: check CUDA's rules, then run the cpu kernel on host views."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modestack._torch import private_names
+from modestack._torch.sim import memory, runtime
+from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
+
+with private_names():
+    from torch._C import (
+        _dispatch_get_all_op_names,
+        _dispatch_has_kernel_for_dispatch_key,
+        _should_allow_numbers_as_tensors,
+    )
+    from torch._C._dynamo.eval_frame import (
+        _FrameAction,
+        _FrameExecStrategy,
+        set_code_exec_strategy,
+    )
+
+Op = Any  # an operator overload, such as aten.add.Tensor
+
+_libraries: list[torch.library.Library] = []  # a library's kernels last only as long as it does
+_cpu_generator_lock = threading.RLock()
+
+# Besides 0-dim inputs, the arguments that CUDA takes from the cpu.
+_MAY_BE_ON_CPU = {
+    "aten::index": {"indices"},
+    "aten::_index_put_impl_": {"indices"},
+    "aten::_ctc_loss": {"input_lengths", "target_lengths"},
+    "aten::_ctc_loss_backward": {"input_lengths", "target_lengths"},
+    "aten::bernoulli_": {"p"},
+}
+
+
+class _HostCall:
+    """One call's arguments on their way to the host, and its results on their way back."""
+
+    def __init__(self, op: Op, arguments: list[tuple[Any, Any]]) -> None:
+        self.op = op
+        self.tensors = [t for _, value in arguments for t in _tensors_in(value)]
+        places = [t.device for t in self.tensors]
+        places += [value for _, value in arguments if isinstance(value, torch.device)]
+        self.device = memory.resolve(next((d for d in places if d.type == "sim"), None))
+        self.originals: dict[int, Tensor] = {}  # by the id of the host view
+        self.written: list[tuple[Tensor, Tensor]] = []
+
+    def lower(self, parameter: Any, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.lower(parameter, item) for item in value]
+        if isinstance(value, Tensor):
+            return self._lower_tensor(parameter, value)
+        if isinstance(value, torch.device):
+            return CPU
+        if isinstance(value, torch.Generator) and not _is_ours(value):
+            raise RuntimeError(
+                f"Expected a 'sim' device type for generator but found '{value.device.type}'"
+            )
+        if parameter.name == "pin_memory" and value:
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        if isinstance(value, int | float | complex) and isinstance(
+            parameter.type, torch.TensorType
+        ):
+            # C++ wrapped this number in a tensor, and only some operators will do so again.
+            if not _should_allow_numbers_as_tensors(self.op._opname):
+                return torch.tensor(value, dtype=torch.result_type(self.tensors[0], value))
+        return value
+
+    def _lower_tensor(self, parameter: Any, tensor: Tensor) -> Tensor:
+        is_written = parameter.alias_info is not None and parameter.alias_info.is_write
+        if tensor.device == self.device:
+            host = memory.on_host(tensor)
+            self.originals[id(host)] = tensor
+            if is_written:
+                self.written.append((tensor, host))
+            return host
+        allowed = _MAY_BE_ON_CPU.get(self.op._schema.name, ())
+        if tensor.is_cpu and not is_written and (tensor.dim() == 0 or parameter.name in allowed):
+            return tensor.detach()
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{self.device} and {tensor.device}! (argument {parameter.name} of {self.op})"
+        )
+
+    def lift(self, result: Any) -> Any:
+        if isinstance(result, list | tuple):
+            return type(result)(map(self.lift, result))
+        if not isinstance(result, Tensor):
+            return result
+        original = self.originals.get(id(result))
+        return memory.on_device(result, self.device) if original is None else original
+
+
+def _is_ours(generator: Any) -> bool:
+    # A kernel gets a new Python object for the same C++ generator.
+    return any(generator._cdata == ours._cdata for ours in runtime.default_generators)  # type: ignore[attr-defined]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
+    parameters = op._schema.arguments
+    named = {p.name: p for p in parameters}
+    arguments = [*zip(parameters, args, strict=False), *((named[k], v) for k, v in kwargs.items())]
+    call = _HostCall(op, arguments)
+    values = [call.lower(*argument) for argument in arguments]
+    given = any(isinstance(value, torch.Generator) for value in values)
+    with _drawing_on(call.device, torch.Tag.nondeterministic_seeded in op.tags and not given):
+        result = op(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    for tensor, host in call.written:
+        memory.follow(tensor, host)
+    return call.lift(result)
+
+
+@contextmanager
+def _drawing_on(device: torch.device, draws: bool) -> Iterator[None]:
+    """Lends the device's random state to the cpu generator: not every op takes `generator=`."""
+    if not draws:
+        yield
+        return
+    ours, cpu = runtime.default_generators[device.index], torch.default_generator
+    with _cpu_generator_lock:
+        saved = cpu.get_state()
+        cpu.set_state(ours.get_state())
+        try:
+            yield
+        finally:
+            ours.set_state(cpu.get_state())
+            ours.advance()
+            cpu.set_state(saved)
+
+
+def _rearrange(op: Op, *args: Any, **kwargs: Any) -> Any:
+    return op.redispatch(CPU_KERNEL, *args, **kwargs)
+
+
+def _copy(op: Op, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    def host(value: Any) -> Any:
+        is_ours = isinstance(value, Tensor) and value.device.type == "sim"
+        return memory.on_host(value) if is_ours else value
+
+    op.redispatch(CPU_KERNEL, host(target), host(source))
+    return target
+
+
+def _to_copy(op: Op, source: Tensor, **options: Any) -> Any:
+    # Without blocking, torch would ask for pinned memory to copy into.
+    return _rearrange(op, source, **{**options, "non_blocking": False})
+
+
+def _clear(op: Op, tensor: Tensor) -> Tensor:
+    return tensor.set_(torch.UntypedStorage(device=tensor.device))
+
+
+def _zeros(op: Op, size: list[int], **options: Any) -> Tensor:
+    return torch.zeros(size, **options)
+
+
+def _nothing(op: Op, *args: Any) -> None:
+    pass
+
+
+def _pin(op: Op, tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    if not tensor.is_cpu:
+        raise RuntimeError(f"cannot pin '{tensor.type()}' only dense CPU tensors can be pinned")
+    copy = tensor.clone()
+    vars(copy.untyped_storage())["pinned"] = True
+    return copy
+
+
+def _is_pinned(op: Op, tensor: Tensor, device: torch.device | None = None) -> bool:
+    return "pinned" in vars(tensor.untyped_storage())
+
+
+def _gates(input_gates: Tensor, hidden_gates: Tensor, *biases: Tensor | None) -> list[Tensor]:
+    pairs = zip((input_gates, hidden_gates), (*biases, None, None), strict=False)
+    return [gates if bias is None else gates + bias for gates, bias in pairs]
+
+
+def _lstm_cell(op: Op, ig: Tensor, hg: Tensor, cell: Tensor, *biases: Tensor | None) -> Any:
+    keep, forget, new, show = torch.add(*_gates(ig, hg, *biases)).chunk(4, 1)
+    cell = forget.sigmoid() * cell + keep.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | None) -> Any:
+    (reset, update, new), (h_reset, h_update, h_new) = (
+        gates.chunk(3, 1) for gates in _gates(ig, hg, *biases)
+    )
+    new = (new + (reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (update + h_update).sigmoid() * (hidden - new), hidden.new_empty(0)
+
+
+def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    with memory.unseen():
+        return body(op, *args, **kwargs)
+
+
+def _composite(body: Callable[..., Any], op: Op, /, *args: Any) -> Any:
+    with torch._C.DisableTorchFunction():
+        return body(op, *args)
+
+
+def _operators_with_cpu_kernels() -> Iterator[Op]:
+    for name in _dispatch_get_all_op_names():
+        namespace, _, rest = name.partition("::")
+        if namespace in ("aten", "c10d") and _dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+            packet, _, overload = rest.partition(".")
+            yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def register() -> None:
+    # After a graph break, Dynamo would otherwise try to compile the kernels themselves.
+    for function in (_kernel, _composite):
+        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+        set_code_exec_strategy(function.__code__, skip)
+
+    # The fallback alone would do, but torch prefers its generic kernels, which take several calls.
+    bodies: dict[Op, Callable[..., Any]] = {
+        op: _rearrange if op.is_view or op.overloadpacket is aten.set_ else _run_on_host
+        for op in _operators_with_cpu_kernels()
+    }
+    bodies |= {
+        aten.convolution.default: _run_on_host,
+        aten._convolution.default: _run_on_host,
+        aten.convolution_backward.default: _run_on_host,
+        aten.copy_.default: _copy,
+        aten._to_copy.default: _to_copy,
+        aten.set_.default: _clear,
+        aten.is_set_to.default: _rearrange,
+        aten._efficientzerotensor.default: _zeros,
+        aten.record_stream.default: _nothing,
+        aten._pin_memory.default: _pin,
+    }
+    table = [(op, "PrivateUse1", _kernel, body) for op, body in bodies.items()]
+    table += [
+        (aten._pin_memory.default, "CPU", _kernel, _pin),
+        (aten.is_pinned.default, "CPU", _kernel, _is_pinned),
+    ]
+    # torch's recurrent layers count on these two for any accelerator, and the cpu has neither.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        table += [
+            (aten._thnn_fused_lstm_cell.default, key, _composite, _lstm_cell),
+            (aten._thnn_fused_gru_cell.default, key, _composite, _gru_cell),
+        ]
+
+    libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_")}
+    _libraries.extend(libraries.values())
+    libraries["_"].fallback(functools.partial(_kernel, _run_on_host), "PrivateUse1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that we override c10d's kernels, as we mean to
+        for op, key, wrapper, body in table:
+            libraries[op.namespace].impl(op, functools.partial(wrapper, body, op), key)

@@ -1,0 +1,150 @@
+"""sim's memory. A sim storage points into a cpu storage, which it owns through `.host`."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from modestack._torch import private_names
+from modestack._torch.sim import runtime
+
+with private_names():
+    from torch._C import (
+        DisableTorchFunction,
+        DispatchKey,
+        DispatchKeySet,
+        _construct_storage_from_data_pointer,
+        _DisableTorchDispatch,
+        _ExcludeDispatchKeyGuard,
+        _set_conj,
+        _set_neg,
+    )
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+# The cpu kernels of views and of `set_` touch sizes and strides only, so they serve any device.
+CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+CAN_RESIZE_STORAGE = hasattr(UntypedStorage, "_swap_data_ptr_")  # not on 2.11
+
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """No mode sees what a real kernel does inside, so none may see what ours do."""
+    with DisableTorchFunction(), _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(_AUTOCAST):
+        yield
+
+
+def resolve(device: runtime.Where) -> torch.device:
+    return torch.device("sim", runtime.index_of(device))
+
+
+def host_of(storage: UntypedStorage) -> UntypedStorage:
+    # torch keeps a storage's Python object, attributes and all, for as long as the storage lives.
+    host: UntypedStorage = vars(storage)["host"]
+    return host
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A cpu tensor over the memory of a sim one."""
+    runtime.index_of(tensor.device)
+    view = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return _lay_out(view, host_of(tensor.untyped_storage()), like=tensor)
+
+
+def on_device(host: Tensor, device: torch.device) -> Tensor:
+    """A sim tensor that takes over the memory of a cpu one."""
+    if host.layout != torch.strided or host.is_nested or host.is_quantized:
+        raise NotImplementedError("sim holds dense tensors only")
+    tensor = aten.as_strided.default.redispatch(CPU_KERNEL, _seed(device, host.dtype), [0], [1])
+    return _lay_out(tensor, _storage_over(host.untyped_storage(), device), like=host)
+
+
+def follow(tensor: Tensor, host: Tensor) -> None:
+    """Repeats on `tensor` any resizing that a kernel did to its host view."""
+    storage, memory = tensor.untyped_storage(), host.untyped_storage()
+    if (storage.data_ptr(), storage.nbytes()) != (memory.data_ptr(), memory.nbytes()):
+        if CAN_RESIZE_STORAGE:
+            _repoint(storage, memory)
+        else:
+            storage = _storage_over(memory, tensor.device)
+    elif (tensor.shape, tensor.stride()) == (host.shape, host.stride()):
+        return
+    _lay_out(tensor, storage, like=host)
+
+
+def _lay_out(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
+    aten.set_.source_Storage_storage_offset.redispatch(
+        CPU_KERNEL, tensor, storage, like.storage_offset(), like.shape, like.stride()
+    )
+    _set_conj(tensor, like.is_conj())
+    _set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def _storage_over(host: UntypedStorage, device: torch.device) -> UntypedStorage:
+    storage: Any = _construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
+    storage.host = host
+    return storage  # type: ignore[no-any-return]
+
+
+def _repoint(storage: Any, host: UntypedStorage) -> None:
+    # torch swaps memory only with an empty storage or one of the same size.
+    storage._swap_data_ptr_(_storage_over(_new_host(0), storage.device))
+    storage._swap_data_ptr_(_storage_over(host, storage.device))
+    storage.host = host
+
+
+def _new_host(nbytes: int) -> UntypedStorage:
+    return UntypedStorage(nbytes, device=CPU)
+
+
+class _Seed(Tensor):
+    """Making a wrapper subclass is the only way, from Python, to a tensor on index 1."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def _seed(device: torch.device, dtype: torch.dtype) -> Tensor:
+    # A view has the dispatch keys of its base, and those depend on inference mode.
+    return _cached_seed(device, dtype, torch.is_inference_mode_enabled())
+
+
+@functools.cache
+def _cached_seed(device: torch.device, dtype: torch.dtype, inference: bool) -> Tensor:
+    return Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=device)
+
+
+def take_over_storages() -> None:
+    """A Python backend has no allocator, which `torch.load` and `deepcopy` would crash for."""
+    base: Any = torch._C.StorageBase
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != "sim":
+            return base.__new__(cls, *args, **kwargs)
+        return _storage_over(base.__new__(cls, *args), resolve(device))
+
+    def resize_(self: UntypedStorage, nbytes: int) -> Any:
+        if self.device.type != "sim":
+            return base.resize_(self, nbytes)
+        if not CAN_RESIZE_STORAGE:
+            raise NotImplementedError(f"sim cannot resize a storage on torch {torch.__version__}")
+        _repoint(self, base.resize_(host_of(self), nbytes))
+        return self
+
+    def new_empty(self: UntypedStorage) -> Any:
+        return UntypedStorage(device=self.device) if self.device.type == "sim" else base.new(self)
+
+    for name, method in {
+        "__new__": staticmethod(new),
+        "resize_": resize_,
+        "new": new_empty,
+    }.items():
+        setattr(UntypedStorage, name, method)

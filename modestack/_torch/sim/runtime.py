@@ -1,0 +1,194 @@
+"""``torch.sim``: what ``torch.cuda`` is to CUDA. torch looks these names up as it needs them."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# sim has no queue of work, so cpu's inert streams and events describe it exactly.
+from torch.cpu import Event, Stream, current_stream, stream, synchronize  # noqa: F401
+
+from modestack._torch import private_names
+
+with private_names():
+    from torch._C import DisableTorchFunction, DispatchKey, _DisableTorchDispatch
+
+_COUNT = 2
+_owner = os.getpid()
+_current = threading.local()
+
+Where = torch.device | str | int | None
+
+
+class _Generator(torch.Generator):
+    """A cpu generator that sim's kernels take for their own."""
+
+    index: int
+    # DTensor takes an accelerator's random state to be a (seed, offset) pair, as CUDA's is, and
+    # moves the offset for each shard. Once it does, we reseed from such a pair for every draw.
+    counter: tuple[int, int] | None = None
+
+    def count_from(self, seed: int, offset: int) -> None:
+        self.counter = (seed, offset)
+        self.manual_seed(hash(self.counter))
+
+    def advance(self) -> None:
+        if self.counter:
+            self.count_from(self.counter[0], self.counter[1] + 4)  # CUDA's step
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("sim", self.index)
+
+
+def _new_generator(index: int) -> _Generator:
+    generator = _Generator()
+    generator.index = index
+    generator.manual_seed(torch.initial_seed())
+    return generator
+
+
+default_generators = tuple(map(_new_generator, range(_COUNT)))
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return not _is_in_bad_fork()
+
+
+def device_count() -> int:
+    return _COUNT
+
+
+def current_device() -> int:
+    return index_of(None)
+
+
+def set_device(device: Where) -> None:
+    if isinstance(device, int) and device < 0:  # torch's way of saying "leave it"
+        return
+    _current.index = index_of(device)
+    if _current.index:
+        _make_to_follow_the_current_index()
+
+
+@contextlib.contextmanager
+def device(device: Where) -> Iterator[None]:
+    previous = _exchange_device(device)
+    try:
+        yield
+    finally:
+        set_device(previous)
+
+
+def manual_seed_all(seed: int) -> None:
+    for generator in default_generators:
+        generator.counter = None
+        generator.manual_seed(seed)
+
+
+def get_rng_state(device: Where = None) -> torch.Tensor:
+    generator = default_generators[index_of(device)]
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        if generator.counter is None and _dtensor_tracks_randomness():
+            generator.count_from(int(torch.randint(2**62, (), generator=generator)), 0)
+        if generator.counter is None:
+            return generator.get_state()
+        return torch.tensor(generator.counter).view(torch.uint8)
+
+
+def set_rng_state(new_state: torch.Tensor, device: Where = None) -> None:
+    generator = default_generators[index_of(device)]
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        if new_state.nbytes == 16:
+            generator.count_from(*new_state.view(torch.int64).tolist())
+        else:
+            generator.counter = None
+            generator.set_state(new_state)
+
+
+def _dtensor_tracks_randomness() -> bool:
+    module = sys.modules.get("torch.distributed.tensor._random")
+    return getattr(module, "_rng_tracker", None) is not None
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return []  # so `torch.autocast("sim")` warns and stays off
+
+
+def index_of(device: Where) -> int:
+    """The index that `device` means now. Every use of the device comes through here."""
+    if _is_in_bad_fork():
+        raise RuntimeError(
+            "Cannot re-initialize sim in forked subprocess. To use sim with multiprocessing, "
+            "use the 'spawn' start method and call enable_sim() in the child."
+        )
+    index = torch.device(device).index if isinstance(device, str | torch.device) else device
+    if index is None:
+        return getattr(_current, "index", 0)
+    if not 0 <= index < _COUNT:
+        raise RuntimeError(f"sim error: invalid device ordinal {index}; there are {_COUNT} devices")
+    return index
+
+
+def _is_in_bad_fork() -> bool:
+    return os.getpid() != _owner
+
+
+def _exchange_device(device: Where) -> int:
+    previous = current_device()
+    set_device(device)
+    return previous
+
+
+@functools.cache
+def _make_to_follow_the_current_index() -> torch.library.Library:
+    """`x.to("sim")` asks C++ for the index, and is always told 0. Fill it in before it asks.
+
+    This puts Python into every `.to(device)`, so it waits until an index other than 0 is current.
+    """
+
+    def with_index(value: Any) -> Any:
+        is_open = isinstance(value, torch.device) and value.type == "sim" and value.index is None
+        return torch.device("sim", current_device()) if is_open else value
+
+    def to(op: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {name: with_index(value) for name, value in kwargs.items()}
+        with DisableTorchFunction():
+            return op._op_dk(
+                DispatchKey.CompositeImplicitAutograd, *map(with_index, args), **kwargs
+            )
+
+    library = torch.library.Library("aten", "IMPL")
+    for op in (torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout):
+        for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
+            library.impl(op, functools.partial(to, op), key)
+    return library
+
+
+def take_over_accelerator() -> None:
+    """torch's C++ stand-in for a Python backend has one index, which cannot be set."""
+    global _owner
+    _owner = os.getpid()
+    manual_seed_all(torch.initial_seed())
+    replacements = {
+        "_accelerator_getDeviceIndex": current_device,
+        "_accelerator_setDeviceIndex": set_device,
+        "_accelerator_exchangeDevice": _exchange_device,
+        "_accelerator_maybeExchangeDevice": _exchange_device,
+        "_accelerator_synchronizeDevice": synchronize,
+    }
+    vars(torch._C).update(replacements)
+
+    if dist.is_available():
+        dist.Backend.default_device_backend_map["sim"] = "gloo"
+        dist.Backend.backend_capability["gloo"].append("sim")

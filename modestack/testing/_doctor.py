@@ -1,0 +1,56 @@
+"""``modestack doctor``: versions, devices and the capability table."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+from modestack._torch import TESTED_RELEASES
+from modestack.testing._capabilities import declared_types, known_names, supports
+from modestack.testing._devices import present_types
+
+_WORDS = {True: "yes", False: "no", None: "undeclared"}
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(device_type: str) -> str:
+    if device_type == "cpu":
+        return f"{platform.machine()}, {torch.get_num_threads()} thread(s)"
+    return f"{torch.accelerator.device_count()} device(s)"
+
+
+def _print_table(title: str, rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(title)
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print()
+
+
+def main() -> int:
+    """Prints the report, and returns the exit code."""
+    versions = [
+        ["modestack", _version("modestack")],
+        ["torch", f"{torch.__version__} (tested with {', '.join(TESTED_RELEASES)})"],
+        ["python", platform.python_version()],
+        ["pytest", _version("pytest")],
+    ]
+    _print_table("Versions", versions)
+
+    present = present_types()
+    absent = {name: "not present" for name in declared_types() if name not in present}
+    if "sim" in absent:
+        absent["sim"] = "simulated; off until enable_sim() or --modestack-device=sim"
+    devices = {name: _describe(name) for name in present} | absent
+    _print_table("Devices", [list(row) for row in devices.items()])
+
+    columns = list(dict.fromkeys([*present, "sim"]))
+    rows = [[name, *(_WORDS[supports(d, name)] for d in columns)] for name in known_names()]
+    _print_table("Capabilities", [["", *columns], *rows])
+    return 0
