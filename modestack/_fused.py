@@ -1,0 +1,172 @@
+"""Fused dispatch: a run of adjacent `Mode`s as one entry on torch's stack.
+
+A run is a linked list from its top layer down, so every lower part of it is an entry too. While a
+handler runs, the part below it is pushed, which is exactly what it would see if the layers were
+stacked one by one.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch.overrides import TorchFunctionMode
+
+from ._call import Call
+from ._handlers import Handler, handler_for, traced_route
+from ._placer import WATCHED, Placer
+from ._records import Record
+from ._torch.dynamo import eager, tracing
+from ._torch.stack import depth, entries, pop, push, replace
+from ._traced import forward, graphs
+
+
+class _Step(NamedTuple):
+    """The topmost layer of a run that takes a function."""
+
+    handler: Handler
+    handled: Callable[..., Any]
+    below: "Fused | None"
+    record: Record
+
+
+class Fused(TorchFunctionMode):
+    def __init__(self, record: Record, below: "Fused | None") -> None:
+        self.record = record
+        self.below = below
+        self.records: tuple[Record, ...] = (*below.records, record) if below else (record,)
+        self.modes: tuple[Any, ...] = (*below.modes, record.value) if below else (record.value,)
+        self.steps: dict[Callable[..., Any], _Step | None] = {}
+
+    def __repr__(self) -> str:
+        return f"Fused({', '.join(map(repr, self.modes))})"
+
+    def chain(self) -> Iterator["Fused"]:
+        node: Fused | None = self
+        while node is not None:
+            yield node
+            node = node.below
+
+    def _plan(self, func: Callable[..., Any]) -> _Step | None:
+        step = None
+        for node in self.chain():
+            if func in node.steps:
+                step = node.steps[func]
+                break
+            if (found := handler_for(node.record.value, func)) is not None:
+                step = _Step(*found, node.below, node.record)
+                break
+        self.steps[func] = step
+        return step
+
+    @eager
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if tracing():
+            return self._trace(func, types, args, kwargs or {})
+        if graphs.exist and self.steps.get(func, True) and graphs.made(sys._getframe(1)):
+            return func(*args, **(kwargs or {}))
+        return self.dispatch(func, args, kwargs, True)
+
+    def dispatch(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        from_torch: bool = False,
+    ) -> Any:
+        """Runs a call through this run, which the caller has taken off the stack."""
+        try:
+            step = self.steps[func]
+        except KeyError:
+            step = False
+        if step is False:
+            step = self._plan(func)
+        if step is None:
+            if depth() != 1 or func in WATCHED:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            last = pop()
+            if not isinstance(last, Placer):
+                push(last)
+                return func(*args, **kwargs) if kwargs else func(*args)
+            try:  # the pin would only pass this call on, so save it the hop
+                return func(*args, **kwargs) if kwargs else func(*args)
+            finally:
+                push(last)
+
+        handler, handled, below, record = step
+        call = Call(func, args, {**kwargs} if kwargs else {}, handled, below)
+        if below is None:
+            result = handler(call)
+        else:
+            push(below)
+            try:
+                result = handler(call)
+            finally:
+                top = pop() if depth() else None
+                if top is not below:
+                    _withdraw(below, top)
+        if result is NotImplemented and not (from_torch and record is self.record):
+            return _decline(record, below, func, args, kwargs or {})
+        return result
+
+    def _trace(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """Unfuses the run, so that Dynamo guards on the modes alone, not on our tables."""
+        modes = self.modes
+        for index in reversed(range(len(modes))):
+            if traced_route(type(modes[index]), func, modes[index].descend):
+                for mode in modes[: index + 1]:
+                    push(mode)
+                try:
+                    return func(*args, **kwargs)
+                finally:
+                    for _ in range(index + 1):
+                        pop()
+        return forward(self, func, args, kwargs)
+
+
+def _withdraw(below: Fused, top: TorchFunctionMode | None) -> None:
+    """Takes `below` off a stack that a handler has changed, say by enabling a mode."""
+    stack: list[TorchFunctionMode] = []
+    for entry in [*entries(), top] if top is not None else []:
+        if not isinstance(entry, Fused):
+            stack.append(entry)
+            continue
+        run = None
+        for record in entry.records:
+            if record not in below.records:
+                run = Fused(record, run)
+        if run is not None:
+            stack.append(run)
+    replace(stack)
+
+
+class _Declining(Fused):
+    """Answers its first call with NotImplemented, so that torch goes on to tensor subclasses."""
+
+    asked = False
+
+    def dispatch(self, func: Any, args: Any, kwargs: Any, from_torch: bool = False) -> Any:
+        if self.asked:
+            return super().dispatch(func, args, kwargs, from_torch)
+        self.asked = True
+        return NotImplemented
+
+
+def _decline(record: Record, below: Fused | None, func: Any, args: Any, kwargs: Any) -> Any:
+    """Does what torch would have done had this layer, stacked by itself, declined the call."""
+    push(_Declining(record, below))
+    try:
+        return func(*args, **kwargs)
+    finally:
+        pop()

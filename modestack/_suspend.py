@@ -1,0 +1,75 @@
+"""Turning layers off for a block."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+from ._carry import scoped
+from ._placer import Placer
+from ._records import Record
+from ._scope import close_scope, open_scope
+from ._selection import Selector, matches, require_selectors
+from ._torch.dynamo import eager, tracing
+from ._traced_scopes import begin, end, unfused
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class _Suspension:
+    _found: Any = None
+
+    def _hides_mode(self, mode: object) -> bool:
+        raise NotImplementedError
+
+    def _hides(self, record: Record) -> bool:
+        return self._hides_mode(Placer(record.value) if record.is_pinned else record.value)
+
+    @eager
+    def __enter__(self) -> None:
+        if tracing():
+            begin(self, [mode for mode in unfused() if not self._hides_mode(mode)])
+        else:
+            open_scope("suspension", self._hides, self)
+
+    @eager
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if tracing():
+            end(self)
+        else:
+            close_scope(self, error)
+
+    def __call__(self, function: _F) -> _F:
+        return scoped(function, self)
+
+
+class suspend(_Suspension):
+    """A scope in which these modes, given as instances or classes, are off. Also a decorator.
+
+    They come back in their places, without their `__exit__` or `__enter__` being run. A mode that
+    is turned on inside the block is on. Other threads are not affected.
+    """
+
+    @eager
+    def __init__(self, *modes: Selector) -> None:
+        self._selectors = require_selectors(modes)
+
+    def __repr__(self) -> str:
+        return f"modestack.suspend({', '.join(map(repr, self._selectors))})"
+
+    def _hides_mode(self, mode: object) -> bool:
+        return matches(mode, self._selectors)
+
+
+class suspend_all(_Suspension):
+    """As `suspend`, for every layer and the device too, so that torch runs at its bare speed."""
+
+    def __repr__(self) -> str:
+        return "modestack.suspend_all()"
+
+    def _hides_mode(self, mode: object) -> bool:
+        return True

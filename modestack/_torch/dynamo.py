@@ -1,0 +1,94 @@
+"""What it takes for code on the mode stack to be right under `torch.compile`.
+
+Importing Dynamo takes a second, so nothing here does it before it must.
+"""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling as tracing
+
+from . import private_names
+
+with private_names():
+    from torch._C._dynamo.eval_frame import (
+        _FrameAction,
+        _FrameExecStrategy,
+        set_code_exec_strategy,
+    )
+    from torch._ops import OperatorBase
+
+__all__ = [
+    "break_graph",
+    "called_by_graph",
+    "constant",
+    "eager",
+    "eager_frame",
+    "is_checkpoint",
+    "tracing",
+]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def eager(function: _F) -> _F:
+    """Dynamo may inline `function`, but never compiles it, or what it calls, as its own frame.
+
+    Such a frame is reused for calls that its guards cannot tell apart: after a graph break, a
+    mode's `__torch_function__` compiled for `mul` would answer for `add`.
+    """
+    strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def eager_frame(function: _F) -> _F:
+    """As `eager`, for a wrapper: the user's code that it calls is still compiled."""
+    strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def constant(function: _F) -> _F:
+    """Dynamo runs `function` while tracing and keeps its result, without looking inside."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def break_graph() -> None:
+    """Makes the function that is being traced run eagerly."""
+    torch._dynamo.graph_break(msg="modestack changes or reads this thread's state here")
+
+
+def is_checkpoint(func: object) -> bool:
+    """Whether `func` is the operator that Dynamo puts in place of torch's `checkpoint`."""
+    return isinstance(func, OperatorBase) and func.name() == "tag_activation_checkpoint"
+
+
+# Frames of these packages, and generated code, may lie between a graph and the call that it makes.
+_MACHINERY = ("torch.", "modestack.", "functorch.")
+# How many frames deep someone else's mode may be when it forwards a call.
+_HELPERS = 4
+
+
+def called_by_graph(frame: FrameType | None) -> bool:
+    """Whether the call made in `frame` is a step of a compiled graph.
+
+    Graphs run with the modes still on, though what the modes did is already in the graph.
+    """
+    foreign = 0
+    while frame is not None and foreign <= _HELPERS:
+        name = frame.f_code.co_name
+        module = frame.f_globals.get("__name__")
+        if name == "__torch_function__":
+            foreign = 0
+        elif name == "_fn" and module == "torch._dynamo.eval_frame":
+            reason = getattr(frame.f_locals.get("self"), "msg", None)
+            if reason == "do not trace Dynamo-compiled graph":
+                return not foreign
+        elif module is not None and not module.startswith(_MACHINERY):
+            foreign += 1
+        frame = frame.f_back
+    return False

@@ -1,0 +1,99 @@
+"""Torch's own stack of function modes, and its two other records of the default device.
+
+Dynamo can trace `entries` and `replace`.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import private_names
+
+with private_names():
+    from torch import _GLOBAL_DEVICE_CONTEXT
+    from torch._C import _get_default_device
+    from torch._C import _get_function_stack_at as entry_at
+    from torch._C import _is_torch_function_mode_enabled as modes_apply
+    from torch._C import _len_torch_function_stack as depth
+    from torch._C import _pop_torch_function_stack as pop
+    from torch._C import _push_on_torch_function_stack as push
+    from torch.utils import _device
+    from torch.utils._device import DeviceContext
+
+__all__ = [
+    "DeviceContext",
+    "ThreadState",
+    "bare_device",
+    "depth",
+    "entries",
+    "entry_at",
+    "modes_apply",
+    "notes",
+    "pop",
+    "push",
+    "recorded",
+    "replace",
+    "set_guarded_device",
+    "set_recorded",
+]
+
+
+def entries() -> list[TorchFunctionMode]:
+    """The stack, bottom first."""
+    return [entry_at(index) for index in range(depth())]
+
+
+def replace(new: Sequence[TorchFunctionMode]) -> None:
+    for _ in range(depth()):
+        pop()
+    for entry in new:
+        push(entry)
+
+
+def recorded() -> DeviceContext | None:
+    """The context that `torch.set_default_device` will exit the next time this thread calls it."""
+    return _GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context")
+
+
+def set_recorded(context: DeviceContext | None) -> None:
+    _GLOBAL_DEVICE_CONTEXT.device_context = context
+
+
+def set_guarded_device(device: torch.device | None) -> None:
+    """Sets the process-wide copy of the default that `torch.compile` guards on."""
+    _device.CURRENT_DEVICE = device
+
+
+def bare_device() -> torch.device:
+    """Where tensors go with no mode on: cpu, unless `set_default_tensor_type` says otherwise."""
+    return torch.device(_get_default_device())
+
+
+class _Notes(threading.local):
+    state: Any = None
+
+
+# The core's notes on this thread's stack. They live here so that `ThreadState` is complete.
+notes = _Notes()
+
+
+class ThreadState(NamedTuple):
+    """All that decides what a thread has on, for a test runner to put back after a leak."""
+
+    stack: list[TorchFunctionMode]
+    recorded: DeviceContext | None
+    guarded: torch.device | None
+    notes: Any
+
+    @classmethod
+    def now(cls) -> "ThreadState":
+        return cls(entries(), recorded(), _device.CURRENT_DEVICE, notes.state)
+
+    def reinstate(self) -> None:
+        replace(self.stack)
+        set_recorded(self.recorded)
+        set_guarded_device(self.guarded)
+        notes.state = self.notes

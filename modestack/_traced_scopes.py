@@ -1,0 +1,29 @@
+"""Scopes that rearrange the stack, while Dynamo traces them.
+
+Dynamo cannot trace a thread's records, but it does follow pushes and pops. It allows no graph break
+inside such a scope, so the scope nests properly and can simply put back the stack that it found.
+"""
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from ._fused import Fused
+from ._torch.stack import entries, replace
+
+
+def unfused() -> list[TorchFunctionMode]:
+    modes: list[TorchFunctionMode] = []
+    for entry in entries():
+        modes.extend(entry.modes if isinstance(entry, Fused) else [entry])
+    return modes
+
+
+def begin(scope: Any, stack: list[TorchFunctionMode]) -> None:
+    scope._found = (entries(), scope._found)
+    replace(stack)
+
+
+def end(scope: Any) -> None:
+    stack, scope._found = scope._found
+    replace(stack)
