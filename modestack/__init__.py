@@ -16,6 +16,7 @@ from ._checkpoint import checkpoint
 from ._device import device, get_default_device, set_default_device
 from ._errors import StackError
 from ._inspect import Layer, check, explain, find, stack
+from ._install import install, uninstall
 from ._mode import Mode, handles
 from ._snapshot import Snapshot, snapshot
 from ._suspend import suspend, suspend_all
@@ -35,12 +36,14 @@ __all__ = [
     "find",
     "get_default_device",
     "handles",
+    "install",
     "isolated",
     "set_default_device",
     "snapshot",
     "stack",
     "suspend",
     "suspend_all",
+    "uninstall",
     "use",
 ]
 

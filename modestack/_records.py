@@ -95,7 +95,7 @@ def caller() -> Site:
     while frame.f_back is not None and (
         frame.f_code.co_name == "__enter__"
         or frame.f_globals.get("__package__") == "modestack"
-        or frame.f_globals.get("__name__") == "contextlib"
+        or frame.f_globals.get("__name__") in ("contextlib", "torch")
     ):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -1,0 +1,67 @@
+"""Runs a script or module as `python` itself would."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+
+@dataclass
+class Program:
+    target: str
+    is_module: bool
+    arguments: list[str]
+
+    def prepare(self) -> None:
+        sys.argv = [self.target, *self.arguments]
+        if not sys.flags.safe_path:
+            script = os.path.realpath(self.target)
+            sys.path[0] = os.getcwd() if self.is_module else os.path.dirname(script)
+
+    def problem(self) -> str | None:
+        if not self.is_module:
+            if os.path.exists(self.target):
+                return None
+            return f"cannot find the script {self.target!r}: check the path, or use -m for a module"
+        try:
+            if importlib.util.find_spec(self.target) is not None:
+                return None
+        except (ModuleNotFoundError, ValueError):
+            pass
+        return f"cannot find the module {self.target!r}: check the name, and that it is installed"
+
+    def run(self) -> int:
+        try:
+            if self.is_module:
+                self._run_module()
+            elif os.path.isdir(self.target) or self.target.endswith((".zip", ".pyz", ".pyc")):
+                runpy.run_path(self.target, run_name="__main__")
+            else:
+                self._run_script()
+        except Exception as error:
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            sys.excepthook(type(error), error, error.__traceback__)
+            return 1
+        return 0
+
+    def _run_module(self) -> None:
+        # `runpy.run_module` would put the old `__main__` back before threads and atexit had run.
+        sys.modules["__main__"] = ModuleType("__main__")
+        runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+
+    def _run_script(self) -> None:
+        path = os.path.abspath(self.target)
+        loader = SourceFileLoader("__main__", path)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+        main.__dict__["__builtins__"] = sys.modules["builtins"]
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback is not None and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        traceback = traceback.tb_next
+    return traceback

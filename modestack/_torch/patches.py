@@ -1,0 +1,44 @@
+"""The places in torch where `install()` steps in, for those that have no public name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import private_names
+
+with private_names():
+    from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+    from torch.utils.checkpoint import _CheckpointFrame as CheckpointFrame
+
+__all__ = ["CheckpointFrame", "rewrap_recomputed", "runs_only"]
+
+
+def rewrap_recomputed(
+    recompute: Callable[..., Any], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> None:
+    """Wraps the user's function inside a non-reentrant checkpoint's `recompute_fn`.
+
+    Wrapping `recompute_fn` itself would not do: it enters the forward's `DeviceContext` first,
+    which moves that to the bottom and pushes the pin off.
+    """
+    cells = dict(zip(recompute.__code__.co_freevars, recompute.__closure__ or (), strict=True))
+    with private_names():
+        if "fn" not in cells:
+            raise AttributeError("checkpoint's recompute_fn has no variable 'fn'")
+    cells["fn"].cell_contents = wrap(cells["fn"].cell_contents)
+
+
+def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:
+    """Whether `module` is built from these very classes alone, with no hooks or replaced methods."""
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return False
+    pending: list[Any] = [module]
+    for part in pending:
+        state = part.__dict__
+        if type(part) not in classes or "forward" in state:
+            return False
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "_compiled_call_impl" in state:
+            return False
+        pending += filter(None.__ne__, state["_modules"].values())
+    return True
