@@ -44,8 +44,8 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
         # Autocast does not reach a backward of ours. Casting first also halves the halos.
         local, weight = local.to(stencil.dtype), weight.to(stencil.dtype)
     bias = None if bias is None else bias.to(stencil.dtype)
-    # A layer below that takes this function must see one call, on a shard with its halo.
-    if overlapped is None or ms.explain(call.func):
+    # Another mode that takes this function must see one call, on a shard with its halo.
+    if overlapped is None or not all(isinstance(x.mode, MeshMode) for x in ms.explain(call.func)):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     others = stencil.cuts[:-1]
     return stencil.crop(overlapped.convolve(stencil.window(local, others), weight, bias), others)

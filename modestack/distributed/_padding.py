@@ -60,10 +60,10 @@ def _extend(call: ms.Call, mode: str, value: Any) -> Any:
     if (plan := planned(_plan_extension, call, layout, [x], mode)) is None:
         return NotImplemented
     local = to_local(x, layout)
-    if any(plan.rest) or not plan.windows:
-        local = F.pad(local, plan.rest, mode, value)
     for exchange, window in plan.windows:
         local = fetch(local, exchange, window, 0 if value is None else value)
+    if any(plan.rest) or not plan.windows:
+        local = F.pad(local, plan.rest, mode, value)
     return from_local(local, plan.result)
 
 

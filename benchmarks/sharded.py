@@ -1,0 +1,138 @@
+"""Three convolutions with ReLU, forward and backward, on two ranks of one thread each."""
+
+import math
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+import modestack as ms
+from benchmarks.traffic import Traffic
+
+LARGE, SMALL = (2, 32, 256, 256), (2, 32, 16, 32)
+PAIRS = 21
+
+# The model's assumptions: an image, and a link.
+SIDE, LATENCY, BANDWIDTH = 4096, 10e-6, 10e9
+
+
+class Steps:
+    """The same step in one process, on half the width with no messages, and sharded."""
+
+    def __init__(self, mesh, shape):
+        torch.manual_seed(0)
+        self.mesh = mesh
+        self.model = nn.Sequential(
+            *(layer for _ in range(3) for layer in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()))
+        )
+        self.x = torch.randn(shape)
+        with ms.distributed.on_mesh(mesh):
+            self.shard = ms.distributed.shard(self.x, -1)
+        self.half = self.shard.to_local()
+
+    def one_process(self):
+        self.model(self.x).sum().backward()
+
+    def limit(self):
+        self.model(self.half).sum().backward()
+
+    def sharded(self):
+        with ms.distributed.on_mesh(self.mesh, strict=True):
+            loss = self.model(self.shard).sum()
+        loss.backward()
+
+    def times(self):
+        """For each step, the slower rank's seconds in each round. A round is in a random order."""
+        steps = [self.one_process, self.limit, self.sharded]
+        seconds = torch.zeros(len(steps), 2 + PAIRS, dtype=torch.float64)
+        rng = random.Random(0)
+        for turn in range(2 + PAIRS):
+            for i in rng.sample(range(len(steps)), len(steps)):
+                self.model.zero_grad()
+                dist.barrier()
+                if steps[i] != self.one_process or dist.get_rank() == 0:
+                    started = time.perf_counter()
+                    steps[i]()
+                    seconds[i, turn] = time.perf_counter() - started
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return seconds[:, 2:]
+
+    def kept(self, step):
+        """The bytes that a step saves for backward, other than parameters."""
+        storages = {}
+
+        def note(tensor):
+            with torch.no_grad():
+                local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            storages[local.untyped_storage().data_ptr()] = local.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            step()
+        for parameter in self.model.parameters():
+            storages.pop(parameter.data_ptr(), None)
+        return sum(storages.values())
+
+
+def median(values):
+    return statistics.median(values.tolist())
+
+
+def print_model(traffic, per_pixel, fixed):
+    print(
+        f"\nA model, not a measurement: the same layers on a 2×32×{SIDE}×{SIDE} input. It scales "
+        f"the counted {traffic.messages['send']} halos of {traffic.bytes['send']:,} bytes in all "
+        f"to that height and to two neighbours, and keeps the {traffic.messages['allreduce']} "
+        f"reductions of {traffic.bytes['allreduce']:,} bytes. Compute is as measured above, with "
+        f"two more columns a rank and {fixed * 1e3:.1f} ms a step of fixed cost. It assumes links "
+        f"of {LATENCY * 1e6:.0f} µs and {BANDWIDTH / 1e9:.0f} GB/s, tree reductions and no overlap."
+    )
+    print("\n| Ranks | Columns a rank | Halo MB sent a rank | Messages a rank | Speed-up |")
+    print("|---|---|---|---|---|")
+    for ranks in (8, 32, 128, 512, 1024):
+        hops = 2 * int(math.log2(ranks))
+        halo = 2 * traffic.bytes["send"] * SIDE / LARGE[2]
+        messages = 2 * traffic.messages["send"] + hops * traffic.messages["allreduce"]
+        network = messages * LATENCY + (halo + hops * traffic.bytes["allreduce"]) / BANDWIDTH
+        step = per_pixel * SIDE * (SIDE / ranks + 2) + fixed + network
+        print(
+            f"| {ranks:,} | {SIDE // ranks} | {halo / 1e6:.1f} | {messages} "
+            f"| {per_pixel * SIDE**2 / step:.1f} |"
+        )
+
+
+def run(rank, rendezvous):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    large, small = Steps(mesh, LARGE), Steps(mesh, SMALL)
+    one, limit, ours = large.times()
+    small_one, small_limit, small_ours = small.times()
+    kept = torch.tensor(large.kept(large.sharded) / large.kept(large.one_process))
+    dist.all_reduce(kept, dist.ReduceOp.MAX)
+    with Traffic() as traffic:
+        large.sharded()
+    if rank == 0:
+        print("| Sharded on 2 ranks | Against | Ratio | Target |\n|---|---|---|---|")
+        for work, against, ratio, target in [
+            ("Time, 2×32×256×256", "half the width, no messages", median(ours / limit), "≤ 1.25"),
+            ("Speed-up, the same", "one process", median(one / ours), ""),
+            ("Bytes kept for backward by a rank, the same", "one process", kept, "≤ 0.55"),
+            ("Time, 2×32×16×32", "one process", median(small_ours / small_one), "≤ 3"),
+        ]:
+            print(f"| {work} | {against} | {ratio:.2f} | {target} |")
+        per_pixel = median(one) / math.prod(LARGE[2:])
+        print_model(traffic, per_pixel, fixed=median(small_ours - small_limit))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run, (Path(folder, "ranks").as_uri(),), nprocs=2)
