@@ -1,0 +1,125 @@
+"""Operators as the dispatcher sees them, its stack of modes, and autograd's nodes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from modestack._torch import private_names
+
+with private_names():
+    from torch._C import (
+        DispatchKey,
+        _dispatch_has_kernel,
+        _dispatch_has_kernel_for_dispatch_key,
+        _len_torch_dispatch_stack,
+        _pop_torch_dispatch_stack,
+        _push_on_torch_dispatch_stack,
+        _SetExcludeDispatchKeyGuard,
+    )
+    from torch._C._autograd import _get_sequence_nr
+    from torch._decomp import decomposition_table
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+__all__ = ["OpOverload", "TorchDispatchMode"]
+
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+class Operator:
+    """What an operator's schema and tags say about it. Get one from `describe`."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self.namespace = op.namespace
+        self.name = op.overloadpacket.__name__
+        self._arguments = op._schema.arguments
+        aliased = [a for a in self._arguments if a.alias_info is not None]
+        self.written = tuple(a.name for a in aliased if a.alias_info and a.alias_info.is_write)
+        self.has_out = any(a.is_out for a in self._arguments)
+        self.is_view = bool(aliased) and not self.written
+        self.changes_geometry = torch.Tag.inplace_view in op.tags
+        self.is_pointwise = torch.Tag.pointwise in op.tags
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_composite = _dispatch_has_kernel(
+            op.name()
+        ) and _dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+    def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The value of the argument of this name in a call, or None if there is none."""
+        for i, argument in enumerate(self._arguments):
+            if argument.name == name:
+                return args[i] if i < len(args) else kwargs.get(name, argument.default_value)
+        return None
+
+    def expand(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs a composite's own kernel. `decompose` would prefer one written for tracing."""
+        return self.op._op_dk(_COMPOSITE, *args, **kwargs)
+
+    def as_returned(self, results: list[Any]) -> Any:
+        """`results` in the form in which this operator returns them."""
+        returns = self.op._schema.returns
+        if len(returns) > 1:
+            return tuple(results)
+        return results if isinstance(returns[0].type, torch.ListType) else results[0]
+
+    @property
+    def decomposition(self) -> Callable[..., Any] | None:
+        """torch's own definition of this operator in terms of others."""
+        return decomposition_table.get(self.op)
+
+
+describe = cache(Operator)
+
+
+def operators_named(func: Any) -> list[Operator]:
+    """The operators that a torch function is, or shares its name with."""
+    if isinstance(func, OpOverload):
+        return [describe(func)]
+    if not isinstance(func, OpOverloadPacket):
+        func = getattr(torch.ops.aten, getattr(func, "__name__", "?"), None)
+    if not isinstance(func, OpOverloadPacket):
+        return []
+    overloads = [getattr(func, name) for name in func.overloads()]
+    # The rest exist only in TorchScript.
+    return [describe(op) for op in overloads if _dispatch_has_kernel(op.name())]
+
+
+@contextmanager
+def honouring_conjugates() -> Iterator[None]:
+    """Inside a dispatch mode's handler, torch ignores lazy conjugation and negation."""
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+    ):
+        yield
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else []
+
+
+def push_dispatch_mode(mode: TorchDispatchMode) -> None:
+    """Unlike `with mode`, this sets no process-wide flag, so it needs no matching exit."""
+    _push_on_torch_dispatch_stack(mode)
+
+
+def pop_dispatch_mode() -> TorchDispatchMode:
+    return _pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
+
+
+def next_node_number() -> int:
+    """The number that the next autograd node made on this thread will have."""
+    return _get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def function_class(node: Any) -> type | None:
+    """The `autograd.Function` whose backward a node runs, if it is written in Python."""
+    return getattr(node, "_forward_cls", None)

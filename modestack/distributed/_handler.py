@@ -1,0 +1,171 @@
+"""What every handler of `on_mesh` builds on, and the way into the general path."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+import modestack as ms
+from modestack._torch import operators, shards
+from modestack.distributed._agreement import disagreeing, name_in_model
+from modestack.distributed._arguments import leaves, replaced
+from modestack.distributed._backward import BackwardRoutes, as_plain, as_replicated, in_routed_call
+from modestack.distributed._layout import Layout, from_local, to_local
+from modestack.distributed._parts import has_partials
+from modestack.distributed._random import may_draw
+from modestack.distributed._router import Router, current_router, only_router
+
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+
+# Calls that are about the very tensors that they are given, not about their values.
+_AUTOGRAD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_BOOKKEEPING = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")),
+    *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.is_contiguous, Tensor.__len__),
+    *(Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.requires_grad_),
+    *(Tensor.is_floating_point, Tensor.register_hook, Tensor.retain_grad, Tensor.detach_),
+}
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__"
+    for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+}
+
+
+class MeshMode(ms.Mode):
+    """The part of `on_mesh` that takes whatever no handler does."""
+
+    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: bool = False) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.check = check
+        self.strict = strict
+        self._backward = BackwardRoutes(mesh, strict)
+        self._process = os.getpid()
+
+    @torch.compiler.disable
+    def fallback(self, call: ms.Call) -> Any:
+        if call.func in _BOOKKEEPING:
+            return call.proceed()
+        distributed = leaves((call.args, call.kwargs), DTensor)
+        if not distributed:
+            return self._plain(call)
+        if in_routed_call() or _name(call.func) == "__set__":
+            return call.proceed()
+        self._admit(call, distributed)
+        if call.func in _AUTOGRAD:
+            return call.proceed()
+        return self.dispatch(call.func, *call.args, **call.kwargs)
+
+    def dispatch(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `func`, routing every operator that it runs, now and in backward."""
+        distributed = leaves((args, kwargs), DTensor)
+        learning = torch.is_grad_enabled()
+        if any(not isinstance(t, DTensor) for t in _written(func, args, kwargs)):
+            args, kwargs = replaced((args, kwargs), as_plain)  # what is written stays plain
+            distributed = []
+        elif distributed and learning:
+            mesh = shards.spec_of(distributed[0]).mesh
+            if any(map(_learns_plainly, leaves((args, kwargs)))):
+                args, kwargs = replaced(
+                    (args, kwargs), lambda t: as_replicated(t, mesh) if _learns_plainly(t) else t
+                )
+        first_node = operators.next_node_number()
+        with only_router(Router(self.mesh, self.strict)):
+            result = func(*args, **kwargs)
+            if distributed and learning:
+                self._backward.cover(leaves(result) + distributed, first_node)
+        return result
+
+    def _plain(self, call: ms.Call) -> Any:
+        # A forked DataLoader worker inherits the stack, but it is not a rank.
+        if not may_draw(call.func) or in_routed_call() or os.getpid() != self._process:
+            return call.proceed()
+        with only_router(Router(self.mesh, self.strict)):
+            return call.proceed()
+
+    def _admit(self, call: ms.Call, distributed: list[DTensor]) -> None:
+        """What every call on DTensors needs first."""
+        for tensor in distributed:
+            self._backward.cover_function(tensor)
+        plain = self.check and [
+            t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
+        ]
+        mesh = shards.spec_of(distributed[0]).mesh
+        if plain and (culprit := disagreeing(mesh, plain)) is not None:
+            raise RuntimeError(
+                f"{_describe(culprit, call)} differs between ranks, but a plain tensor that meets "
+                "a DTensor counts as replicated. Seed the ranks alike, or broadcast it."
+            )
+
+
+def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]:
+    """`ms.handles` for a method of a `MeshMode` that deals with DTensors.
+
+    The method runs only if some argument is a DTensor, and none that it gets is `Partial`. By
+    returning NotImplemented, before it sends anything, it hands the call to the general path.
+    """
+
+    def decorate(method: _Handler) -> _Handler:
+        def attempt(self: MeshMode, call: ms.Call) -> Any:
+            if current_router() is None:
+                return method(self, call)
+            # A checkpoint recomputes inside a routed node, and must do just what forward did.
+            with only_router(None):
+                return method(self, call)
+
+        @functools.wraps(method)
+        def handler(self: MeshMode, call: ms.Call) -> Any:
+            distributed = leaves((call.args, call.kwargs), DTensor)
+            if not distributed:
+                return self._plain(call)
+            if in_routed_call():  # an inner block has taken it already
+                return call.proceed()
+            if any(has_partials(shards.spec_of(tensor)) for tensor in distributed):
+                args, kwargs = replaced((call.args, call.kwargs), _reduced, DTensor)
+                with ms.use(self):
+                    return call.func(*args, **kwargs)
+            self._admit(call, distributed)
+            result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
+            if result is NotImplemented:
+                return self.dispatch(call.func, *call.args, **call.kwargs)
+            return result
+
+        return ms.handles(*funcs)(torch.compiler.disable(handler))  # type: ignore[no-any-return]
+
+    return decorate
+
+
+def _reduced(tensor: DTensor) -> DTensor:
+    if not has_partials(shards.spec_of(tensor)):
+        return tensor
+    layout = Layout.of(tensor).plain
+    return from_local(to_local(tensor, layout), layout)
+
+
+def _name(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def _written(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    name = _name(func)
+    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return leaves(args[:1])
+    return leaves(kwargs["out"]) if "out" in kwargs else []
+
+
+def _learns_plainly(tensor: Tensor) -> bool:
+    return not isinstance(tensor, DTensor) and tensor.requires_grad
+
+
+def _describe(tensor: Tensor, call: ms.Call) -> str:
+    given = [*enumerate(call.args), *call.kwargs.items()]
+    place = next(key for key, value in given if any(t is tensor for t in leaves(value)))
+    where = f"argument {place!r} of {_name(call.func)}, with shape {tuple(tensor.shape)}"
+    name = name_in_model(tensor)
+    return f"{name} ({where})" if name else f"The plain tensor that is {where},"

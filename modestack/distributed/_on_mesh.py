@@ -1,0 +1,76 @@
+"""`on_mesh`: every handler, in one mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+import modestack as ms
+from modestack.distributed._backward import as_plain
+from modestack.distributed._convolution import Convolution
+from modestack.distributed._handler import handles_shards
+from modestack.distributed._linear import Linear
+from modestack.distributed._losses import Losses
+from modestack.distributed._norms import Norms
+from modestack.distributed._padding import Padding
+from modestack.distributed._pooling import Pooling
+from modestack.distributed._reductions import Reductions
+from modestack.distributed._upsampling import Upsampling
+
+
+class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, Upsampling):
+    """Inside this block, torch calls on DTensors give the results and gradients of one process.
+
+    Every rank of `mesh` must make the same calls. A plain tensor that meets a DTensor counts as
+    replicated, plain random numbers agree across the ranks, and the default device is this rank's.
+    `backward()` may run after the block. Blocks nest, and the innermost decides. Like any mode,
+    it belongs to the thread that entered it.
+
+    With `check`, each plain tensor that meets a DTensor is first compared across the ranks.
+    With `strict`, an operator that has no sharding rule raises instead of gathering its operands.
+    """
+
+    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: bool = False) -> None:
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"on_mesh takes a DeviceMesh, not {type(mesh).__name__}")
+        super().__init__(mesh, check=check, strict=strict)
+        self._device = ms.device(_own_device(mesh.device_type))
+
+    def __enter__(self) -> on_mesh:
+        self._device.__enter__()
+        try:
+            super().__enter__()
+        except BaseException:
+            self._device.__exit__(None, None, None)
+            raise
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            super().__exit__(*exception)
+        finally:
+            self._device.__exit__(*exception)
+
+    def __repr__(self) -> str:
+        return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict})"
+
+    def cache_key(self) -> Any:
+        return self.mesh, self.check, self.strict
+
+    @handles_shards(Tensor.tolist, Tensor.__format__)
+    def read(self, call: ms.Call) -> Any:
+        """torch refuses `x.tolist()` and `f"{loss:.3f}"` for every subclass of Tensor."""
+        tensor, *rest = call.args
+        if rest and tensor.ndim:
+            return call.proceed()
+        return call.func(as_plain(tensor).detach(), *rest)
+
+
+def _own_device(kind: str) -> torch.device:
+    """Building a mesh makes the rank's own accelerator the current one."""
+    if kind == "cpu":
+        return torch.device(kind)
+    return torch.device(kind, torch.get_device_module(kind).current_device())

@@ -1,0 +1,49 @@
+"""Getting a handler's operands ready for work on this rank's part."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+import modestack as ms
+from modestack._torch import shards
+from modestack.distributed._gradients import Groups, replicated, summed
+from modestack.distributed._layout import Layout
+from modestack.distributed._plans import is_whole
+from modestack.distributed._router import run_on_zeros
+
+
+def simple_layout(tensor: Any) -> Layout | None:
+    """The layout of a DTensor that is only sharded and replicated, and has a part on this rank."""
+    if not isinstance(tensor, DTensor):
+        return None
+    layout = Layout.of(tensor)
+    return layout if layout.plain is layout and layout.mesh.get_coordinate() is not None else None
+
+
+def is_replicated(*tensors: Tensor | None) -> bool:
+    return all(is_whole(shards.spec_of(t)) for t in tensors if isinstance(t, DTensor))
+
+
+def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
+    """The layout of a reduction's result, once the ranks have combined their shares."""
+
+    def place(p: Placement) -> Placement:
+        if not isinstance(p, Shard) or p.dim in dims:
+            return Replicate()
+        return p if keepdim else Shard(p.dim - sum(dim < p.dim for dim in dims))
+
+    shape = [1 if d in dims else n for d, n in enumerate(layout.shape) if keepdim or d not in dims]
+    return Layout.get(layout.mesh, [place(p) for p in layout.placements], shape)
+
+
+def shared_sum(groups: Groups, term: Tensor) -> Tensor:
+    """The sum of every rank's `term`, for each to use in work on its own part."""
+    return replicated(groups, summed(groups, term))[0]  # type: ignore[no-any-return]
+
+
+def refuse(call: ms.Call) -> Any:
+    """For arguments that look wrong: torch's own error, on every rank, or else the general path."""
+    run_on_zeros(call.func, call.args, call.kwargs)
+    return NotImplemented

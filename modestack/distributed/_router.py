@@ -1,0 +1,211 @@
+"""The general path: a dispatch mode that finds a right way to run every operator on DTensors.
+
+In order of preference: a plan that keeps the shards, a decomposition into operators that have
+one, and gathering. Every choice is made from shapes and placements, so all ranks make the same.
+No result is left `Partial`.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from modestack._torch import operators, shards
+from modestack._torch.operators import Operator, OpOverload, TorchDispatchMode, honouring_conjugates
+from modestack._torch.propagation import become, placed
+from modestack.distributed._arguments import leaves, replaced
+from modestack.distributed._execute import execute
+from modestack.distributed._mirrors import mirror
+from modestack.distributed._parts import has_partials, reduced
+from modestack.distributed._plans import (
+    Plan,
+    gathering,
+    is_whole,
+    on_meta,
+    plan_for,
+    spec_on,
+)
+from modestack.distributed._random import common_stream, draws
+from modestack.distributed._rules import RULES
+
+# These address memory, which a sharded tensor does not have in one piece.
+_BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"}
+
+_warned: set[str] = set()
+
+
+class _WouldGather(Exception):
+    """Ends the trial of a decomposition."""
+
+
+class Router(TorchDispatchMode):
+    """`mesh` is the one over which plain random numbers agree. DTensors bring their own."""
+
+    def __init__(self, mesh: DeviceMesh, strict: bool, on_trial: bool = False) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.strict = strict
+        self.on_trial = on_trial
+
+    @torch.compiler.disable
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        op, kwargs = operators.describe(func), kwargs or {}
+        distributed = leaves((args, kwargs), DTensor) if types else []
+        if not distributed:
+            return self._plain(op, args, kwargs)
+        if op.is_composite:  # autograd expands these, so they get here only in inference mode
+            return self._inside(op.expand, args, kwargs, self.on_trial)
+        specs = [shards.spec_of(tensor) for tensor in distributed]
+        mesh = specs[0].mesh
+        if mesh.get_coordinate() is None or any(spec.mesh != mesh for spec in specs[1:]):
+            return func(*args, **kwargs)  # DTensor skips the first, and mostly refuses the second
+        if op.name in _BY_ADDRESS:
+            raise NotImplementedError(f"on_mesh cannot run {func}: a DTensor has no one storage")
+        if op.changes_geometry and not op.name.startswith("resize"):
+            view = getattr(torch.ops.aten, op.name.removesuffix("_"))
+            become(args[0], self._inside(view, args, kwargs, self.on_trial))
+            return args[0]
+        if any(map(has_partials, specs)) and not op.is_view and not op.written:
+            args, kwargs = replaced((args, kwargs), reduced)
+        return self._route(op, args, kwargs, mesh)
+
+    def _plain(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A generator of the caller's own is the way to ask for numbers that differ by rank.
+        if draws(op, args, kwargs) and op.argument("generator", args, kwargs) is None:
+            like = leaves(args)
+            device = kwargs.get("device") or (like[0].device if like else torch.device("cpu"))
+            with common_stream(self.mesh, (), device, None):
+                return op.op(*args, **kwargs)
+        return op.op(*args, **kwargs)
+
+    def _route(self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh) -> Any:
+        specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
+        if all(map(is_whole, specs)):
+            return execute(Plan(specs, None), op, args, kwargs, mesh)
+        if op.op in RULES:
+            rehearse(op.op, args, kwargs)
+            result = self._inside(RULES[op.op], args, kwargs, self.on_trial)
+            if result is not NotImplemented:
+                return result
+        plan = plan_for(op, args, kwargs, mesh)
+        if plan is None:
+            return self._without_plan(op, args, kwargs, mesh)
+        if self.on_trial and any(map(_grows, specs, plan.inputs)):
+            raise _WouldGather
+        if op.is_view and plan.inputs[0].placements != specs[0].placements:
+            return self._route(op, (mirror(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh)
+        return execute(plan, op, args, kwargs, mesh)
+
+    def _without_plan(
+        self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+    ) -> Any:
+        specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
+        costly = any(not is_whole(spec) and spec.shape.numel() > 1 for spec in specs)
+        if not self.on_trial:
+            rehearse(op.op, args, kwargs)
+        # A trial that is given up must have changed nothing.
+        if costly and op.decomposition and not (op.is_view or op.written or op.is_random):
+            with suppress(Exception):
+                return self._inside(op.decomposition, args, kwargs, on_trial=True)
+        if costly:
+            self._announce(op)
+        if op.is_view:
+            target = _least_gathered(op, args, kwargs, mesh)
+            return self._route(op, (mirror(args[0], target), *args[1:]), kwargs, mesh)
+        return execute(gathering(specs), op, args, kwargs, mesh)
+
+    def _inside(self, func: Any, args: Any, kwargs: dict[str, Any], on_trial: bool) -> Any:
+        """Runs `func` with its own operators routed: torch pops a mode while that handles one."""
+        with only_router(Router(self.mesh, self.strict, on_trial)), honouring_conjugates():
+            return func(*args, **kwargs)
+
+    def _announce(self, op: Operator) -> None:
+        if self.on_trial:
+            raise _WouldGather
+        problem = f"on_mesh has no sharding rule for {op.op} on these placements"
+        if self.strict:
+            raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
+        if op.name not in _warned:
+            warnings.warn(f"{problem}, so it gathers the operands on every rank", stacklevel=2)
+            _warned.add(op.name)
+
+
+def _grows(spec: shards.Spec, wanted: shards.Spec) -> bool:
+    pairs = zip(spec.placements, wanted.placements, strict=True)
+    return spec.shape.numel() > 1 and any(now != then and now.is_shard() for now, then in pairs)
+
+
+def _least_gathered(
+    op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+) -> shards.Spec:
+    """Placements under which a view is possible. Flattening an image keeps a batch sharded."""
+    spec = shards.spec_of(args[0])
+    for dim in reversed(range(mesh.ndim)):
+        placements = [Replicate() if i == dim else p for i, p in enumerate(spec.placements)]
+        target = placed(spec, placements)
+        stand_in = shards.wrap(shards.unwrap(args[0]), target)
+        if target != spec and plan_for(op, (stand_in, *args[1:]), kwargs, mesh):
+            return target
+    return gathering([spec]).inputs[0]
+
+
+def rehearse(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raises what `func` would raise for these shapes and arguments, sending no message."""
+    try:
+        with shards.without_dispatch_modes():
+            meta_args, meta_kwargs = replaced((args, kwargs), on_meta)
+            func(*meta_args, **meta_kwargs)
+    except NotImplementedError:  # there is no meta kernel, or the result depends on the values
+        pass
+    except Exception as error:
+        # Meta kernels have faults of their own, and other words. The real one has the last say.
+        if "meta" not in str(error).lower():
+            run_on_zeros(func, args, kwargs)
+
+
+def run_on_zeros(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def zeros(tensor: Tensor) -> Tensor:
+        size = on_meta(tensor).untyped_storage().nbytes() // tensor.itemsize
+        memory = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
+        return memory.as_strided(tensor.shape, tensor.stride())
+
+    with shards.without_dispatch_modes():
+        args, kwargs = replaced((args, kwargs), zeros)
+        func(*args, **kwargs)
+
+
+def current_router() -> Router | None:
+    return next((mode for mode in operators.dispatch_modes() if isinstance(mode, Router)), None)
+
+
+def replace_router(router: Router | None) -> Router | None:
+    """Makes `router` the only one among the dispatch modes, and returns the one that was there.
+
+    Two would each reseed a random operator.
+    """
+    old, above = current_router(), []
+    while old is not None and (mode := operators.pop_dispatch_mode()) is not old:
+        above.append(mode)
+    for mode in reversed(above):
+        operators.push_dispatch_mode(mode)
+    if router is not None:
+        operators.push_dispatch_mode(router)
+    return old
+
+
+@contextmanager
+def only_router(router: Router | None) -> Iterator[None]:
+    old = replace_router(router)
+    try:
+        yield
+    finally:
+        replace_router(old)

@@ -1,0 +1,56 @@
+"""Operators that DTensor gets wrong or gathers, written in terms of those that it gets right."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+Dims = int | Sequence[int] | None
+
+
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """DTensor averages the ranks' means, which is wrong when the shards differ in size."""
+    dtype = dtype or x.dtype
+    total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))
+    return (total / (x.numel() // max(total.numel(), 1))).to(dtype)
+
+
+def _any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Collectives add booleans as bytes, so count instead."""
+    count = (x != 0).long() if dim == [] else (x != 0).sum(dim, keepdim)
+    return (count > 0).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+
+
+def _all(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return (~_any(x == 0, dim, keepdim)).to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
+
+
+def _equal(x: Tensor, y: Tensor) -> bool:
+    """DTensor asks every rank in the world, not those of the mesh."""
+    return x.shape == y.shape and not _any(x != y)
+
+
+def _put(x: Tensor, indices: list[Tensor | None], value: Tensor, *flags: bool) -> Any:
+    """`x[mask] = number` is elementwise."""
+    mask, *others = indices
+    if others or mask is None or mask.dtype != torch.bool or value.ndim or any(flags):
+        return NotImplemented
+    return x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], value)
+
+
+# A rule may return NotImplemented, before it has done anything.
+RULES: dict[Any, Callable[..., Any]] = {
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.any.default: _any,
+    aten.any.dim: _any,
+    aten.any.dims: _any,
+    aten.all.default: _all,
+    aten.all.dim: _all,
+    aten.all.dims: _all,
+    aten.index_put_.default: _put,
+    aten.equal.default: _equal,
+    aten.is_same_size.default: lambda x, y: x.shape == y.shape,
+}
