@@ -127,13 +127,12 @@ _declare("xpu", "xccl")
 _declare(
     "sim",
     "gloo",
-    Capability.DISTRIBUTED_FSDP1,
     Capability.DISTRIBUTED_SHARDED_TENSOR,
     Capability.STREAM,
     Capability.PINNED_MEMORY,
 )
 if not sim.memory.CAN_RESIZE_STORAGE:  # which is how FSDP frees a gathered parameter
-    register_capabilities("sim", {Capability.DISTRIBUTED_FSDP2: False})
+    register_capabilities("sim", {Capability.DISTRIBUTED_FSDP: False})
 # Host memory is pinned by the accelerator's driver.
 register_capabilities(
     "cpu", {Capability.PINNED_MEMORY: lambda: accelerator_type() in ("cuda", "xpu")}

@@ -11,6 +11,8 @@ from modestack.testing import _capabilities, _devices, _ranks, _unittest
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+pytest_plugins = ["modestack.testing._leaks"]
+
 _POOLS = pytest.StashKey[_ranks.Pools]()
 
 

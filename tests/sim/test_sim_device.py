@@ -251,21 +251,17 @@ def test_operator_samples_give_the_cpus_values():
         torch.manual_seed(0)
         return op(first, *args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
 
-    wrong, compared = set(), 0
-    for op in op_db:
-        if torch.float32 not in op.dtypes or "empty" in op.name or "resize" in op.name:
-            continue
+    # No defined values; not dense; an argument that must stay on the cpu; CUDA only.
+    left_out = ("empty", "resize", "sparse", "tensor_split", "jiterator")
+    ops = [op for op in op_db if not any(word in op.name for word in left_out)]
+    for op in (op for op in ops if torch.float32 in op.dtypes):
         for sample in list(op.sample_inputs("cpu", torch.float32))[:3]:
-            try:
-                expected, actual = run(op, sample, "cpu"), run(op, sample, "sim:1")
-            except (RuntimeError, TypeError):  # sparse results, and arguments meant for the cpu
-                continue
-            compared += 1
-            try:
-                torch.testing.assert_close(
-                    actual, expected, check_device=False, equal_nan=True, atol=1e-3, rtol=1e-3
-                )
-            except AssertionError:
-                wrong.add(op.name)
-    assert compared > 1500
-    assert not wrong
+            torch.testing.assert_close(
+                run(op, sample, "sim:1"),
+                run(op, sample, "cpu"),
+                check_device=False,
+                equal_nan=True,
+                atol=1e-3,
+                rtol=1e-3,
+                msg=op.name,
+            )

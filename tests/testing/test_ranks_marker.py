@@ -95,13 +95,18 @@ def test_hangs():
         time.sleep(500)
 
 @pytest.mark.xfail(raises=KeyError, strict=True)
-def test_on_fresh_workers():
+def test_is_expected_to_fail():
     dist.barrier()
     raise KeyError
+
+def test_leaks():
+    import modestack
+    dist.barrier()
+    modestack.set_default_device("meta")
 """
     )
     result = run_pytest()
-    result.assert_outcomes(failed=3, xfailed=1)
+    result.assert_outcomes(failed=4, xfailed=1)
     result.stdout.fnmatch_lines(
         [
             "rank 1 of 2 failed:",
@@ -111,9 +116,10 @@ def test_on_fresh_workers():
             "The process ended with signal 9 *",
             "rank 1 of 2 hung:",
             "*line * in test_hangs",
+            "*left the default device 'meta'*",
         ]
     )
-    assert len(pids(pytester)) == 4 * 2 + 2
+    assert len(pids(pytester)) == 5 * 2 + 2
     assert not alive(pids(pytester))
 
 

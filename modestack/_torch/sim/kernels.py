@@ -5,12 +5,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from modestack._torch import private_names
+from modestack._torch.dynamo import eager
 from modestack._torch.sim import memory, runtime
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
 
@@ -19,11 +21,6 @@ with private_names():
         _dispatch_get_all_op_names,
         _dispatch_has_kernel_for_dispatch_key,
         _should_allow_numbers_as_tensors,
-    )
-    from torch._C._dynamo.eval_frame import (
-        _FrameAction,
-        _FrameExecStrategy,
-        set_code_exec_strategy,
     )
 
 Op = Any  # an operator overload, such as aten.add.Tensor
@@ -66,12 +63,10 @@ class _HostCall:
             )
         if parameter.name == "pin_memory" and value:
             raise RuntimeError("Only dense CPU tensors can be pinned")
-        if isinstance(value, int | float | complex) and isinstance(
-            parameter.type, torch.TensorType
-        ):
-            # C++ wrapped this number in a tensor, and only some operators will do so again.
-            if not _should_allow_numbers_as_tensors(self.op._opname):
-                return torch.tensor(value, dtype=torch.result_type(self.tensors[0], value))
+        was_wrapped = isinstance(value, Number) and isinstance(parameter.type, torch.TensorType)
+        # C++ had wrapped this number in a tensor, and only some operators will do so again.
+        if was_wrapped and not _should_allow_numbers_as_tensors(self.op._opname):
+            return torch.tensor(value, dtype=torch.result_type(self.tensors[0], value))
         return value
 
     def _lower_tensor(self, parameter: Any, tensor: Tensor) -> Tensor:
@@ -203,11 +198,13 @@ def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | 
     return new + (update + h_update).sigmoid() * (hidden - new), hidden.new_empty(0)
 
 
+@eager
 def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> Any:
     with memory.unseen():
         return body(op, *args, **kwargs)
 
 
+@eager
 def _composite(body: Callable[..., Any], op: Op, /, *args: Any) -> Any:
     with torch._C.DisableTorchFunction():
         return body(op, *args)
@@ -222,11 +219,6 @@ def _operators_with_cpu_kernels() -> Iterator[Op]:
 
 
 def register() -> None:
-    # After a graph break, Dynamo would otherwise try to compile the kernels themselves.
-    for function in (_kernel, _composite):
-        skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-        set_code_exec_strategy(function.__code__, skip)
-
     # The fallback alone would do, but torch prefers its generic kernels, which take several calls.
     bodies: dict[Op, Callable[..., Any]] = {
         op: _rearrange if op.is_view or op.overloadpacket is aten.set_ else _run_on_host

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# sim has no queue of work, so cpu's inert streams and events describe it exactly.
-from torch.cpu import Event, Stream, current_stream, stream, synchronize  # noqa: F401
-
 from modestack._torch import private_names
+from modestack._torch.dynamo import eager
 
 with private_names():
     from torch._C import DisableTorchFunction, DispatchKey, _DisableTorchDispatch
@@ -90,6 +88,20 @@ def device(device: Where) -> Iterator[None]:
         set_device(previous)
 
 
+# sim has no queue of work: there is one stream, and nothing to wait for. FSDP asks for these.
+def current_stream(device: Where = None, priority: int = 0) -> torch.Stream:
+    return torch.Stream(torch.device("sim", 0))
+
+
+Stream = current_stream
+Event = functools.partial(torch.Event, "sim")
+stream = contextlib.nullcontext
+
+
+def synchronize(device: Where = None) -> None:
+    index_of(device)
+
+
 def manual_seed_all(seed: int) -> None:
     for generator in default_generators:
         generator.counter = None
@@ -161,6 +173,7 @@ def _make_to_follow_the_current_index() -> torch.library.Library:
         is_open = isinstance(value, torch.device) and value.type == "sim" and value.index is None
         return torch.device("sim", current_device()) if is_open else value
 
+    @eager
     def to(op: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: with_index(value) for name, value in kwargs.items()}
         with DisableTorchFunction():

@@ -1,0 +1,120 @@
+"""The leak check: a pytest plugin that fails a test which leaves the stack changed."""
+
+from collections import Counter
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+import modestack as ms
+from modestack._torch.stack import DeviceContext, ThreadState
+
+_PIN = object()
+
+
+@dataclass(frozen=True)
+class _Thing:
+    """Something that is on. Setting an equal default again, anywhere, is no change."""
+
+    identity: Hashable
+    name: str = field(compare=False)
+    opened_at: str | None = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.name}, opened " + (f"at {self.opened_at}" if self.opened_at else "by torch")
+
+
+def _things() -> Counter[_Thing]:
+    things = []
+    layers = ms.stack()
+    state = ThreadState.now()
+    for layer in layers:
+        mode = layer.mode
+        if isinstance(mode, DeviceContext) and mode is state.recorded:
+            things.append(_Thing(_PIN, "the pin", layer.opened_at))
+        elif isinstance(mode, DeviceContext):
+            things.append(_Thing(id(mode), f"torch.device('{mode.device}')", layer.opened_at))
+        else:
+            things.append(_Thing(id(mode), f"the mode {type(mode).__name__}", layer.opened_at))
+    # The pin shows only its innermost device, and a suspension shows nothing.
+    for record in state.notes.records if state.notes else ():
+        site = record.site and "{}:{}".format(*record.site)
+        if record.kind == "default":
+            things.append(_Thing(record.value, f"the default device '{record.value}'", site))
+        elif record.kind == "device":
+            things.append(_Thing(record, f"modestack.device('{record.value}')", site))
+        elif not record.is_layer:
+            things.append(_Thing(record, f"a {record.kind}", site))
+    return Counter(things)
+
+
+class _Watch:
+    """One test, from just before its first function-scoped fixture to just after its last."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self.expected = _things()
+        self.clean = ThreadState.now()
+        self.has_failed = False
+        self._item = item
+        item.addfinalizer(self._finish)  # the first added is the last run
+
+    def changes(self) -> list[str]:
+        found = _things()
+        changes = [("left", thing) for thing in (found - self.expected).elements()]
+        changes += [("lost", thing) for thing in (self.expected - found).elements()]
+        told = [change for change in changes if change[1].identity is not _PIN] or changes
+        return [f"  {verb} {thing}" for verb, thing in told]
+
+    def _finish(self) -> None:
+        del self._item.stash[_WATCH]
+        if not (changes := self.changes()):
+            return
+        self.clean.reinstate()
+        message = "\n".join(["The test leaked: it left the mode stack changed.", *changes])
+        if not self.has_failed:
+            pytest.fail(message, pytrace=False)
+        self._item.add_report_section("teardown", "leak check", message)
+
+
+_WATCH = pytest.StashKey[_Watch]()
+
+
+def _watch(item: pytest.Item) -> _Watch:
+    if _WATCH not in item.stash:
+        item.stash[_WATCH] = _Watch(item)
+    return item.stash[_WATCH]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+) -> Generator[None, Any, Any]:
+    if fixturedef.scope == "function":
+        _watch(request.node)
+        return (yield)
+    watch = request._pyfuncitem.stash.get(_WATCH, None)
+    if watch is None:
+        return (yield)
+    # A wider fixture, asked for late with `getfixturevalue`. What it holds is not the test's.
+    before = _things()
+    value = yield
+    if before == watch.expected:
+        watch.clean = ThreadState.now()
+    watch.expected = watch.expected + _things() - before
+    return value
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    watch = _watch(item)
+    before = _things()
+    try:
+        yield
+    except (Exception, pytest.fail.Exception):
+        watch.has_failed = True
+        raise
+    if _things() != before and watch.changes():
+        # The test's fixtures may yet clean up. Let them now, so that if they do not, the test
+        # itself fails, where otherwise it would pass and its teardown would be an error.
+        item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
