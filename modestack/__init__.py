@@ -10,6 +10,7 @@ Imports point one way:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _workers  # noqa: F401  (hooks the start of DataLoader workers)
 from ._call import Call
 from ._carry import isolated
 from ._checkpoint import checkpoint

@@ -8,16 +8,32 @@ from typing import Any
 
 import torch
 
+from ._draws import DRAW_RULES, draw_new, refuses, sample
+from ._torch.dynamo import tracing
+from ._torch.host import called_for_bookkeeping, pack_padded_sequence
+
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 def place(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The result goes to the default device, unless the call says where it lives."""
-    if kwargs.get("device") is None and kwargs.get("out") is None and not kwargs.get("pin_memory"):
-        kwargs = {**kwargs, "device": device}
-    return func(*args, **kwargs)
+    if kwargs.get("device") is not None or kwargs.get("pin_memory"):
+        return func(*args, **kwargs)
+    if kwargs.get("out") is not None:
+        return sample(func, device, args, kwargs)
+    generator = kwargs.get("generator")
+    if isinstance(generator, torch.Generator) and refuses(device, generator):
+        return draw_new(func, device, args, kwargs)
+    is_unsaid = "device" not in kwargs and is_accelerator(device) and not tracing()
+    if is_unsaid and called_for_bookkeeping():
+        device = torch.device("cpu")
+    return func(*args, **{**kwargs, "device": device})
 
 
 def _place_data(
@@ -36,6 +52,28 @@ def _place_normal(
     """Only the form with a size is a factory. The others follow their tensors."""
     if len(args) == 3 or "size" in kwargs:
         return place(func, device, args, kwargs)
+    return sample(func, device, args, kwargs)
+
+
+def _fetch_sizes(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """For functions that read sizes from a tensor, and refuse one that is not on the host."""
+
+    def fetch(value: Any) -> Any:
+        on_default = isinstance(value, torch.Tensor) and value.device.type == device.type
+        return value.cpu() if on_default and is_accelerator(device) else value
+
+    args = (*args[:1], *map(fetch, args[1:]))
+    return func(*args, **{k: v if k == "input" else fetch(v) for k, v in kwargs.items()})
+
+
+def _pin_unless_delivered(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Pinning speeds a tensor's way to the device. One that the default put there has arrived."""
+    if is_accelerator(device) and args[0].device.type == device.type:
+        return args[0]
     return func(*args, **kwargs)
 
 
@@ -84,4 +122,9 @@ RULES: dict[Callable[..., Any], Rule] = {
     **dict.fromkeys(_FROM_NOTHING, place),
     **dict.fromkeys(_FROM_DATA, _place_data),
     torch.normal: _place_normal,
+    **DRAW_RULES,
+    pack_padded_sequence: _fetch_sizes,
+    torch.tensor_split: _fetch_sizes,
+    torch.Tensor.tensor_split: _fetch_sizes,
+    torch.Tensor.pin_memory: _pin_unless_delivered,
 }

@@ -1,8 +1,12 @@
 """Turns what the user wrote for a device into a `torch.device`."""
 
+import os
+
 import torch
 
 DeviceLike = str | int | torch.device
+
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def resolve(device: DeviceLike) -> torch.device:
@@ -32,5 +36,34 @@ def resolve(device: DeviceLike) -> torch.device:
 def resolve_default(device: DeviceLike) -> torch.device:
     """The device for `set_default_device`, which also takes "auto"."""
     if isinstance(device, str) and device == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return _claim_accelerator()
     return resolve(device)
+
+
+def _claim_accelerator() -> torch.device:
+    """This process's accelerator, made the current one so that nothing strays to index 0."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    index = _launcher_index(accelerator.type, torch.accelerator.device_count())
+    if index is None:
+        index = torch.accelerator.current_device_index()
+    torch.accelerator.set_device_index(index)
+    return torch.device(accelerator.type, index)
+
+
+def _launcher_index(device_type: str, count: int) -> int | None:
+    name = next((name for name in _LOCAL_RANKS if os.environ.get(name)), None)
+    if name is None:
+        return None
+    value = os.environ[name]
+    if not value.strip().isdecimal():
+        raise ValueError(f"'auto' takes its index from {name}, but {value!r} is not an index")
+    if count == 1 and name != "LOCAL_RANK":  # SLURM and MPI may show each task only its own device
+        return 0
+    if int(value) >= count:
+        raise RuntimeError(
+            f"'auto' takes its index from {name}={value}, but this process sees only {count} "
+            f"{device_type} device(s). Start fewer processes on each node, or name a device."
+        )
+    return int(value)

@@ -45,8 +45,10 @@ def resolve(device: runtime.Where) -> torch.device:
 
 def host_of(storage: UntypedStorage) -> UntypedStorage:
     # torch keeps a storage's Python object, attributes and all, for as long as the storage lives.
-    host: UntypedStorage = vars(storage)["host"]
-    return host
+    host: Any = vars(storage).get("host")
+    if host is None:  # C++ made it, to borrow the memory of one of ours: pickling does
+        host = _construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    return host  # type: ignore[no-any-return]
 
 
 def on_host(tensor: Tensor) -> Tensor:

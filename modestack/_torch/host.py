@@ -1,0 +1,70 @@
+"""Where torch's own code counts on a tensor being on the host."""
+
+import multiprocessing
+import multiprocessing.util
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import private_names
+
+with private_names():
+    from torch import _pack_padded_sequence as pack_padded_sequence
+    from torch import _sample_dirichlet, _standard_gamma
+    from torch.utils.data._utils import worker
+    from torch.utils.data._utils.worker import _worker_loop
+
+__all__ = ["PRIVATE_SAMPLERS", "at_worker_start", "called_for_bookkeeping", "pack_padded_sequence"]
+
+PRIVATE_SAMPLERS = (_sample_dirichlet, _standard_gamma)
+
+# In these modules, a factory that names no device means the host: an optimizer's step counts, a
+# checkpoint's staging buffers, a loaded tensor, a constant for parameters that may be on the cpu.
+# The arguments of such a call look like anyone's, so only its caller gives it away.
+_BOOKKEEPERS = (
+    "torch._utils",
+    "torch.distributed._state_dict_utils",
+    "torch.distributed.checkpoint.",
+    "torch.distributed.optim.",
+    "torch.distributions.generalized_pareto",
+    "torch.distributions.multinomial",
+    "torch.distributions.wishart",
+    "torch.multiprocessing.",
+    "torch.optim.",
+    "torch.serialization",
+)
+
+
+def called_for_bookkeeping() -> bool:
+    """Whether the call that has come down the stack to the present rule is a bookkeeper's."""
+    frame: FrameType | None = sys._getframe(1)
+    proceeding = False  # a handler of ours lies between its `proceed` and its mode
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "__torch_function__":
+            proceeding = False
+        elif module.startswith("modestack._"):
+            proceeding = True
+        elif not proceeding:
+            return bool(module.startswith(_BOOKKEEPERS))
+        frame = frame.f_back
+    return False
+
+
+def at_worker_start(callback: Callable[[], None]) -> None:
+    """Has each DataLoader worker call `callback` before it does anything else."""
+
+    def after_fork(callback: Callable[[], None]) -> None:
+        if getattr(multiprocessing.current_process(), "_target", None) is _worker_loop:
+            callback()
+
+    def worker_loop(*args: Any, **kwargs: Any) -> None:
+        callback()
+        _worker_loop(*args, **kwargs)
+
+    multiprocessing.util.register_after_fork(callback, after_fork)
+    # A spawned child runs the top of the script again, before it learns what it is for. It has no
+    # hook like the one above, but it will look its target up by name.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        worker._worker_loop = worker_loop
