@@ -1,0 +1,19 @@
+"""Looking at a tensor from inside a handler."""
+
+from torch import Tensor
+
+from . import private_names
+
+with private_names():
+    # Much cheaper than `suspend_all`, and tensor subclasses do not see the calls either.
+    from torch._C import DisableTorchFunction as unobserved
+    from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
+    from torch._subclasses.fake_tensor import is_fake
+
+__all__ = ["has_values", "unobserved"]
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether `tensor` can be read. Under `FakeTensorMode`, not even a real one can."""
+    faking = _get_dispatch_mode(_TorchDispatchModeKey.FAKE) is not None
+    return not (faking or tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)))

@@ -1,0 +1,10 @@
+"""Ready-made modes. Each is one short file, and an example of how to write a mode."""
+
+from modestack.modes._check_finite import CheckFinite
+from modestack.modes._default_dtype import DefaultDtype
+from modestack.modes._meta_init import MetaInit
+from modestack.modes._record import Record
+from modestack.modes._replace import Replace
+from modestack.modes._skip_init import SkipInit
+
+__all__ = ["CheckFinite", "DefaultDtype", "MetaInit", "Record", "Replace", "SkipInit"]

@@ -1,0 +1,112 @@
+"""Finding the call that makes the first NaN."""
+
+import cmath
+import inspect
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import modestack as ms
+from modestack._torch.dynamo import break_graph, tracing
+from modestack._torch.peeking import has_values, unobserved
+from modestack.modes._describe import is_attribute, leaves, name_of, users_line
+
+
+class CheckFinite(ms.Mode):
+    """Raises `FloatingPointError` at a call that turns finite inputs into NaN or, with `inf`, inf.
+
+    A call that was given a NaN or an inf is not to blame for its result.
+    """
+
+    def __init__(self, inf: bool = False) -> None:
+        self.inf = inf
+
+    def __repr__(self) -> str:
+        return f"CheckFinite(inf={self.inf})"
+
+    def cache_key(self) -> Hashable:
+        return self.inf
+
+    @ms.handles(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted)
+    @ms.handles(Tensor.new_empty, Tensor.new_empty_strided)
+    def allocate(self, call: ms.Call) -> Any:
+        """Fresh memory holds anything. As NaN, nothing computed from it can be a finding either."""
+        if tracing():
+            break_graph()
+        result = call.proceed()
+        with unobserved():
+            if _is_float(result) and result.layout == torch.strided and 0 not in result.stride():
+                result.detach().fill_(math.nan)
+        return result
+
+    @ms.handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+    @ms.handles(torch.from_file, torch.as_strided, Tensor.as_strided_, Tensor.view, Tensor.set_)
+    @ms.handles(Tensor.resize_, Tensor.resize_as_, Tensor.__getitem__)
+    def expose(self, call: ms.Call) -> Any:
+        """These compute nothing: they show values that came from elsewhere."""
+        return call.proceed()
+
+    def fallback(self, call: ms.Call) -> Any:
+        if is_attribute(call):
+            return call.proceed()
+        if tracing():
+            break_graph()
+        name = getattr(call.func, "__name__", "").partition(".")[0]
+        inputs = [*call.args, *[value for key, value in call.kwargs.items() if key != "out"]]
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if name in ("copy_", "fill_"):  # what the target held is no input
+            del inputs[0]
+        # Most results are finite, so read the inputs first only if the call may overwrite them.
+        may_write = in_place or name.startswith("__i") or not inspect.isroutine(call.func)
+        may_write = may_write or call.kwargs.get("inplace") or call.kwargs.get("out") is not None
+        if may_write and _flaw(inputs, inf=True):
+            return call.proceed()
+        result = call.proceed()
+        outputs = call.args[:1] if in_place else list(filter(torch.is_tensor, leaves(result)))
+        flaw = _flaw(outputs, self.inf)
+        if flaw and (may_write or not _flaw(inputs, inf=True)):
+            raise FloatingPointError(
+                f"{name_of(call.func)} made {flaw} from finite inputs, at {users_line()}"
+            )
+        return result
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _flaw(values: Any, inf: bool) -> str | None:
+    """Says which of NaN and, with `inf`, inf is among `values`."""
+    with unobserved():
+        for value in leaves(values):
+            if isinstance(value, Tensor):
+                value = _worst(value)
+            if isinstance(value, numbers.Complex) and not isinstance(value, numbers.Integral):
+                if cmath.isnan(value):
+                    return "NaN"
+                if inf and cmath.isinf(value):
+                    return "inf"
+    return None
+
+
+def _worst(tensor: Tensor) -> float:
+    """NaN if the tensor holds one, else inf if it holds one, else 0."""
+    tensor = torch.func.debug_unwrap(tensor)  # under vmap, values cannot be read
+    if not _is_float(tensor) or torch.nn.parameter.is_lazy(tensor) or not has_values(tensor):
+        return 0.0
+    tensor = tensor.detach()  # or autograd would save it, and a checkpoint would count that
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.is_nested or tensor.layout != torch.strided:
+        tensor = tensor.values()
+    if tensor.element_size() == 1:  # few functions take 8-bit floats
+        tensor = tensor.float()
+    if cmath.isfinite(tensor.sum().item()) or tensor.isfinite().all():  # the first is quicker
+        return 0.0
+    return math.nan if tensor.isnan().any() else math.inf

@@ -1,0 +1,65 @@
+"""Building a model without its parameters' memory."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+import modestack as ms
+
+_hooks: list[RemovableHandle] = []
+
+
+class MetaInit(ms.Mode):
+    """Parameters go to the meta device as modules register them. All other tensors stay real.
+
+    Tied parameters stay tied, the original of a parameter is never changed, and other threads are
+    not affected.
+    """
+
+    def __init__(self) -> None:
+        # No mode sees `nn.Parameter(...)`, so a hook does the work. It asks the stack, and so does
+        # nothing wherever this mode is off.
+        if not _hooks:
+            _hooks.append(register_module_parameter_registration_hook(_on_registration))
+
+    def __repr__(self) -> str:
+        return "MetaInit()"
+
+    def cache_key(self) -> Hashable:
+        return ()
+
+    @ms.handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+    def set_data(self, call: ms.Call) -> Any:
+        """`weight.data = ...` is a way to initialise, but torch refuses real data for meta."""
+        target, value = call.args
+        if isinstance(target, nn.Parameter) and target.is_meta and isinstance(value, Tensor):
+            return call.proceed(value=value.to("meta"))
+        return call.proceed()
+
+
+# For each outermost MetaInit, the meta twin of each real parameter that it has met.
+_twins: Any = WeakIdKeyDictionary()
+
+
+def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> Tensor | None:
+    if ms.find(MetaInit) is None or parameter.is_meta:
+        return None
+    outermost = next(layer.mode for layer in ms.stack() if isinstance(layer.mode, MetaInit))
+    twins = _twins.setdefault(outermost, WeakIdKeyDictionary())
+    with ms.suspend_all():
+        twin: Tensor | None = twins.get(parameter)
+        if twin is None or not twin.is_meta:
+            twin = twins[parameter] = _on_meta(parameter)
+    return twin
+
+
+def _on_meta(parameter: nn.Parameter) -> Tensor:
+    # A tensor subclass, such as DTensor, is a parameter by a flag and not by its class.
+    cls = type(parameter) if issubclass(type(parameter), nn.Parameter) else nn.Parameter
+    twin: Tensor = nn.Parameter.__new__(cls, parameter.data.to("meta"), parameter.requires_grad)
+    vars(twin).update({**vars(parameter), **vars(twin)})
+    return twin

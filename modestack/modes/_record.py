@@ -1,0 +1,108 @@
+"""Counting and timing calls."""
+
+import atexit
+import functools
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+import modestack as ms
+from modestack._torch.dynamo import break_graph, tracing
+from modestack._torch.peeking import unobserved
+from modestack.modes._describe import is_attribute, leaves, name_of, users_line
+
+_DISTINCT = 32  # shapes, and sites, that are told apart for one function
+_OPERANDS = 8  # tensors of one call whose shapes are kept
+_SHOWN = 3  # shapes, and sites, that the table shows for one function
+
+_lock = threading.Lock()  # a snapshot may take one Record to many threads
+
+
+@dataclass
+class Row:
+    """What is known of one function's calls."""
+
+    calls: int = 0
+    seconds: float = 0.0
+    shapes: Counter[str] = field(default_factory=Counter)
+    sites: Counter[str] = field(default_factory=Counter)
+
+
+class Record(ms.Mode):
+    """Counts and times calls, with their shapes and sites. It prints as a table.
+
+    `rows` has the figures, by function name. If the mode is still on when the program ends, as it
+    is under `modestack run`, the table goes to stderr.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Row] = {}
+        _report_at_exit()
+
+    def __repr__(self) -> str:
+        return "Record()"
+
+    def cache_key(self) -> Hashable:
+        return ()  # what it has seen changes no result
+
+    def fallback(self, call: ms.Call) -> Any:
+        if is_attribute(call):
+            return call.proceed()
+        if tracing():
+            break_graph()
+        with unobserved():
+            shapes = _shapes(call)
+        start = time.perf_counter()
+        try:
+            return call.proceed()
+        finally:
+            self._add(name_of(call.func), time.perf_counter() - start, shapes, users_line())
+
+    def _add(self, name: str, seconds: float, shapes: str, site: str) -> None:
+        with _lock:
+            row = self.rows.get(name) or self.rows.setdefault(name, Row())
+            row.calls += 1
+            row.seconds += seconds
+            for counts, key in ((row.shapes, shapes), (row.sites, site)):
+                counts[key if key in counts or len(counts) < _DISTINCT else "others"] += 1
+
+    def __str__(self) -> str:
+        table = [("function", "calls", "ms", "shapes", "sites")]
+        with _lock:
+            for name, row in sorted(self.rows.items(), key=lambda item: -item[1].seconds):
+                figures = str(row.calls), f"{row.seconds * 1e3:.3f}"
+                table.append((name, *figures, _commonest(row.shapes), _commonest(row.sites)))
+        a, b, c, d = (max(len(line[column]) for line in table) for column in range(4))
+        return "\n".join(f"{v:<{a}}  {w:>{b}}  {x:>{c}}  {y:<{d}}  {z}" for v, w, x, y, z in table)
+
+
+def _shapes(call: ms.Call) -> str:
+    tensors = [v for v in leaves((*call.args, *call.kwargs.values())) if isinstance(v, Tensor)]
+    return " ".join(map(_shape, tensors[:_OPERANDS])) + " ..." * (len(tensors) > _OPERANDS)
+
+
+def _shape(tensor: Tensor) -> str:
+    try:
+        return str(tuple(tensor.shape))
+    except RuntimeError:  # a nested tensor, or a lazy parameter
+        return "(?)"
+
+
+def _commonest(counts: Counter[str]) -> str:
+    shown = [key or "-" for key, _ in counts.most_common(_SHOWN)]
+    return "; ".join(shown + ["..."] * (len(counts) > _SHOWN))
+
+
+@functools.cache
+def _report_at_exit() -> None:
+    @atexit.register
+    def report() -> None:
+        for layer in ms.stack():
+            if isinstance(layer.mode, Record):
+                print(layer.mode, file=sys.stderr)

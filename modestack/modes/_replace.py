@@ -1,0 +1,61 @@
+"""Swapping one function for another."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import modestack as ms
+from modestack.modes._describe import name_of
+
+
+class Replace(ms.Mode):
+    """Calls `replacement` wherever `func` would have been called, for each `{func: replacement}`.
+
+    That includes `func`'s other spellings, and the insides of torch's Python functions. The
+    replacement has `func`'s signature. It sees only the layers below, so it may call `func`.
+    """
+
+    descend = True
+
+    def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+        if not isinstance(replacements, Mapping):
+            raise TypeError(
+                f"Replace takes a dict, as in Replace({{F.relu: F.gelu}}), not {replacements!r}"
+            )
+        for func, replacement in replacements.items():
+            if not callable(replacement):
+                raise TypeError(
+                    f"the replacement for {name_of(func)} is not a function: {replacement!r}"
+                )
+        self._replacements = dict(replacements)
+        # Handlers belong to classes, so there is a class for each set of functions.
+        self.__class__ = _handling(type(self), frozenset(replacements))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(name_of, self._replacements))})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self).__base__, frozenset(self._replacements)), vars(self)
+
+    def cache_key(self) -> Hashable:
+        return frozenset(self._replacements.items())
+
+
+@functools.cache
+def _handling(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
+    """Equal instances get the same class, and so share compiled graphs."""
+
+    def handler(func: Any) -> Callable[[Replace, ms.Call], Any]:
+        @ms.handles(func)
+        def replace(self: Replace, call: ms.Call) -> Any:
+            return call.redirect(self._replacements[func])
+
+        return replace
+
+    handlers = {f"replace_{index}": handler(func) for index, func in enumerate(functions)}
+    return type(base.__name__, (base,), {"__module__": base.__module__, **handlers})
+
+
+def _blank(base: type[Replace], functions: frozenset[Any]) -> Replace:
+    """For pickle, which cannot find a class like that by name."""
+    return object.__new__(_handling(base, functions))

@@ -1,0 +1,65 @@
+"""Building a model without drawing its initial weights."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import init
+
+import modestack as ms
+from modestack.modes._describe import caller
+
+# These do more than draw, and never show themselves to a mode. `trunc_normal_` even redraws until
+# its values are in range, so it would loop for ever if only its draws were skipped.
+_ELABORATE = ("trunc_normal_", "orthogonal_", "sparse_")
+
+
+class SkipInit(ms.Mode):
+    """Random initialisers leave their tensor as it is. Constant ones still fill it.
+
+    That covers `torch.nn.init`, and `Tensor.uniform_` and `Tensor.normal_`, with which models
+    write initialisers of their own. Other threads are not affected.
+    """
+
+    def __repr__(self) -> str:
+        return "SkipInit()"
+
+    def cache_key(self) -> Hashable:
+        return ()
+
+    @ms.handles(init.uniform_, init.normal_, init.kaiming_uniform_)
+    def initialiser(self, call: ms.Call) -> Any:
+        """These hide their draw. The other initialisers arrive as the calls that they make."""
+        return call["tensor"]
+
+    @ms.handles(Tensor.uniform_, Tensor.normal_)
+    def draw(self, call: ms.Call) -> Any:
+        is_sample = caller()[0].startswith("torch.distributions.")
+        return call.proceed() if is_sample else call["self"]
+
+    @ms.handles(Tensor.is_meta)
+    def is_meta(self, call: ms.Call) -> Any:
+        """From torch 2.13, the elaborate initialisers return at once for a meta tensor."""
+        return _in_elaborate_initialiser() or call.proceed()
+
+    # Before that, each of their steps has to be skipped.
+
+    @ms.handles(
+        Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_, Tensor.copy_, Tensor.__setitem__
+    )
+    def write(self, call: ms.Call) -> Any:
+        return call["self"] if _in_elaborate_initialiser() else call.proceed()
+
+    @ms.handles(torch.linalg.qr)
+    def qr(self, call: ms.Call) -> Any:
+        return (call.args[0], call.args[0]) if _in_elaborate_initialiser() else call.proceed()
+
+    @ms.handles(torch.randperm)
+    def randperm(self, call: ms.Call) -> Any:
+        return torch.arange(0) if _in_elaborate_initialiser() else call.proceed()
+
+
+def _in_elaborate_initialiser() -> bool:
+    module, function = caller()
+    return module == "torch.nn.init" and function.endswith(_ELABORATE)
