@@ -9,9 +9,8 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack.distributed._layout import Layout
-from modestack.distributed._rehearsal import planned
-from modestack.distributed._resampling import Resampling, bins, sample
-from modestack.distributed._stencil import order_of
+from modestack.distributed._rehearsal import planned, sample
+from modestack.distributed._resampling import Resampling, bins
 
 
 def adaptive_average(call: ms.Call, size: Sequence[int]) -> DTensor:
@@ -31,5 +30,4 @@ def _plan(call: ms.Call, layout: Layout, kind: str, size: tuple[int, ...]) -> Re
     pool = getattr(F, f"adaptive_{kind}_pool{count}d")
     like = pool(sample(call["input"], layout, count), 2)
     taps = [bins(*sizes, like.dtype) for sizes in zip(layout.shape[-count:], size, strict=True)]
-    result = layout.resized((*layout.shape[:-count], *size), order_of(like))
-    return Resampling(layout, result, taps, like)
+    return Resampling(layout, (*layout.shape[:-count], *size), taps, like)

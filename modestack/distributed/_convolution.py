@@ -77,8 +77,8 @@ def _plan(
         padding = [(extent - 1) // 2 if named == "same" else 0 for extent in extents]
     reach = _spreading if transposed else sliding
     reaches = [reach(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
-    stencil = Stencil(call, layout, shape, reaches)
-    if channels in layout.sharded_dims or 0 in (*layout.shape[channels:], *shape[channels:]):
+    stencil = Stencil.rehearsed(call, layout, shape, reaches)
+    if stencil is None or channels in layout.sharded_dims:
         return None
     lopsided = named == "same" and any(extent % 2 == 0 for extent in extents)
     if transposed or lopsided or channels == 0:

@@ -13,8 +13,8 @@ import modestack as ms
 from modestack.distributed._exchange import Exchange, fetch, shifted
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, from_local, to_local
-from modestack.distributed._rehearsal import planned, rehearse, result_shape
-from modestack.distributed._stencil import Reach, Stencil, order_of
+from modestack.distributed._rehearsal import order_of, planned, rehearse, result_shape
+from modestack.distributed._stencil import Reach, Stencil
 
 aten = torch.ops.aten
 
@@ -96,7 +96,7 @@ def _plan_extension(call: ms.Call, layout: Layout, mode: str) -> _Extension | No
 
 def _mirror(call: ms.Call, name: str, reflects: bool) -> Any:
     x = call["input"]
-    if not isinstance(x, DTensor) or "out" in call.kwargs:
+    if not isinstance(x, DTensor):
         return NotImplemented
     layout = Layout.of(x).plain
     if (stencil := planned(_plan_mirror, call, layout, [x], name, reflects)) is None:
@@ -109,8 +109,7 @@ def _plan_mirror(call: ms.Call, layout: Layout, name: str, reflects: bool) -> St
     shape = result_shape(call, layout.shape, len(pairs))
     sizes = layout.shape[-len(pairs) :]
     reaches = [_mirroring(size, *pair, reflects) for size, pair in zip(sizes, pairs, strict=True)]
-    stencil = Stencil(call, layout, shape, reaches)
-    return None if 0 in (*layout.shape[-len(pairs) - 1 :], *shape[-len(pairs) :]) else stencil
+    return Stencil.rehearsed(call, layout, shape, reaches)
 
 
 def _mirroring(size: int, before: int, after: int, reflects: bool) -> Reach:

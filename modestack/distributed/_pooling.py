@@ -32,7 +32,7 @@ class Pooling(MeshMode):
 def _pool(call: ms.Call, count: int) -> Any:
     x = call["input"]
     layout = Layout.of(x).plain
-    if "out" in call.kwargs or (stencil := planned(_plan, call, layout, [x], count)) is None:
+    if (stencil := planned(_plan, call, layout, [x], count)) is None:
         return NotImplemented
     window = stencil.window(to_local(x, layout), stencil.cuts)
     out = call.proceed(input=window)
@@ -52,8 +52,7 @@ def _plan(call: ms.Call, layout: Layout, count: int) -> Stencil | None:
         for name, default in [("padding", 0), ("dilation", 1)]
     )
     reaches = [sliding(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
-    stencil = Stencil(call, layout, shape, reaches)
-    return None if 0 in layout.shape[-count - 1 :] else stencil
+    return Stencil.rehearsed(call, layout, shape, reaches)
 
 
 def _optional(call: ms.Call, name: str, default: int) -> Any:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch.shards import without_dispatch_modes
-from modestack.distributed._layout import Layout, dense_stride
+from modestack.distributed._layout import Layout, dense_stride, memory_order
 
 Plan = TypeVar("Plan")
 
@@ -61,13 +61,11 @@ def rehearse(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = 
 
     def stand_in(value: Any) -> Any:
         if value is x:
-            size, stride = shape, dense_stride(shape, order or range(len(shape)))
-        elif isinstance(value, DTensor):
-            size, stride = value.shape, dense_stride(value.shape, Layout.of(value).order)
-        else:
-            # Autocast would keep its copy of a parameter, made here with no gradient.
-            return value.detach() if isinstance(value, Tensor) else value
-        return torch.empty_strided(size, stride, dtype=value.dtype, device=value.device).zero_()
+            return _zeros(x, shape, order or range(len(shape)))
+        if isinstance(value, DTensor):
+            return _zeros(value, value.shape, Layout.of(value).order)
+        # Autocast would keep its copy of a parameter, made here with no gradient.
+        return value.detach() if isinstance(value, Tensor) else value
 
     kwargs = {name: stand_in(value) for name, value in call.kwargs.items()}
     result = call.func(*map(stand_in, call.args), **kwargs)
@@ -79,6 +77,22 @@ def result_shape(call: ms.Call, shape: Sequence[int], spatial: int) -> tuple[int
     if len(shape) == spatial + 1:
         return tuple(rehearse(call, (0, *shape)).shape[1:])
     return (*shape[:1], *rehearse(call, (0, *shape[1:]) if shape else ()).shape[1:])
+
+
+def sample(x: Tensor, layout: Layout, spatial: int) -> Tensor:
+    """A tiny tensor like `x`, for an op whose own arguments would make the result large."""
+    shape = [min(size, 2) for size in layout.shape[:-spatial]] + [2] * spatial
+    return _zeros(x, shape, layout.order)
+
+
+def order_of(result: Tensor) -> Sequence[int]:
+    """The memory order of a small result, whose dims of size 1 may have any stride."""
+    return range(result.ndim) if result.is_contiguous() else memory_order(result.stride())
+
+
+def _zeros(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    stride = dense_stride(shape, order)
+    return torch.empty_strided(shape, stride, dtype=like.dtype, device=like.device).zero_()
 
 
 def per_dim(value: Any, count: int) -> list[int]:

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from modestack.distributed._exchange import Exchange, fetch
-from modestack.distributed._layout import Layout, dense_stride, from_local, to_local
+from modestack.distributed._layout import Layout, from_local, to_local
+from modestack.distributed._rehearsal import order_of
 
 
 class Taps(NamedTuple):
@@ -22,6 +23,10 @@ class Taps(NamedTuple):
 
     index: Tensor
     weight: Tensor | None = None  # None for one tap that is copied, or taps that compete
+
+    def reads(self, outputs: range) -> range:
+        index = self.index[:, outputs.start : outputs.stop]
+        return range(int(index.min()), int(index.max()) + 1) if outputs else range(0)
 
 
 class _Step(NamedTuple):
@@ -32,17 +37,24 @@ class _Step(NamedTuple):
 
 
 class Resampling:
-    """The plan for one call, whose last dims have these `taps`."""
+    """The plan for one call, whose last dims have these `taps`.
 
-    def __init__(self, layout: Layout, result: Layout, taps: Sequence[Taps], like: Tensor) -> None:
+    The result has this `shape`, and the dtype and memory format of `like`.
+    """
+
+    def __init__(
+        self, layout: Layout, shape: Sequence[int], taps: Sequence[Taps], like: Tensor
+    ) -> None:
+        result = layout.resized(shape, order_of(like))
         self.layout, self.result, self.dtype = layout, result, like.dtype
         self.steps: list[_Step] = []  # last dim first
-        for dim, (index, weight) in enumerate(taps, len(layout.shape) - len(taps)):
+        for dim, table in enumerate(taps, len(layout.shape) - len(taps)):
+            index, weight = table
             mine = slice(result.spans[dim].start, result.spans[dim].stop)
             window, exchange = range(layout.shape[dim]), None
             if dim in layout.sharded_dims:
                 axis = layout.axis(dim)
-                needs = [_hull(index[:, s.start : s.stop]) for s in result.axis(dim).spans]
+                needs = [table.reads(span) for span in result.axis(dim).spans]
                 window = needs[axis.me]
                 exchange = None if tuple(needs) == axis.spans else Exchange(dim, axis, needs)
             index = (index[:, mine] - window.start).to(like.device)
@@ -82,10 +94,6 @@ class Resampling:
         return local
 
 
-def _hull(index: Tensor) -> range:
-    return range(int(index.min()), int(index.max()) + 1) if index.numel() else range(0)
-
-
 def _pick(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
     return tensor.index_select(dim, index.flatten()).unflatten(dim, index.shape)
 
@@ -97,13 +105,6 @@ def bins(size: int, count: int, dtype: torch.dtype) -> Taps:
     index = start + torch.arange(int((stop - start).max()), device="cpu")[:, None]
     weight = (index < stop).to(working_dtype(dtype)) / (stop - start)
     return Taps(torch.minimum(index, stop - 1), weight)
-
-
-def sample(x: Tensor, layout: Layout, count: int) -> Tensor:
-    """A tiny tensor like `x`, to learn the dtype, memory format and errors of a kernel from."""
-    shape = [min(size, 2) for size in layout.shape[:-count]] + [2] * count
-    stride = dense_stride(shape, layout.order)
-    return torch.empty_strided(shape, stride, dtype=x.dtype, device=x.device).zero_()
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack.distributed._exchange import Exchange, fetch, overlap, section
-from modestack.distributed._layout import Layout, from_local, memory_order
-from modestack.distributed._rehearsal import rehearse
+from modestack.distributed._layout import Layout, from_local
+from modestack.distributed._rehearsal import order_of, rehearse
 
 
 class Reach(NamedTuple):
@@ -72,28 +72,37 @@ def cut(dim: int, reach: Reach, layout: Layout, result: Layout) -> Cut:
 
 
 class Stencil:
-    """The plan for one call, whose last dims have these `reaches`."""
+    """The plan for one call, whose last dims have these `reaches`.
+
+    The result has this `shape`, and the dtype and memory format of `like`.
+    """
 
     def __init__(
-        self, call: ms.Call, layout: Layout, shape: Sequence[int], reaches: Sequence[Reach]
+        self, layout: Layout, shape: Sequence[int], reaches: Sequence[Reach], like: Tensor
     ) -> None:
         self.leading = len(shape) - len(reaches)
-        # Some errors come only from a kernel that has work to do, as does its memory format.
-        small = [
-            min(size, reach.least + reach.period + (out_size > 1))
-            for size, out_size, reach in zip(
-                layout.shape[self.leading :], shape[self.leading :], reaches, strict=True
-            )
-        ]
-        channels = layout.shape[self.leading - 1]
-        sample = rehearse(call, [*[1] * (self.leading - 1), channels, *small], layout.order)
-        self.dtype = sample.dtype
-        self.layout, self.result = layout, layout.resized(shape, order_of(sample))
+        self.dtype = like.dtype
+        self.layout, self.result = layout, layout.resized(shape, order_of(like))
         self.cuts = [
             cut(dim, reach, layout, self.result)
             for dim, reach in enumerate(reaches, self.leading)
             if dim in layout.sharded_dims
         ]
+
+    @staticmethod
+    def rehearsed(
+        call: ms.Call, layout: Layout, shape: Sequence[int], reaches: Sequence[Reach]
+    ) -> Stencil | None:
+        """Tries the call on one small image first. None if an image or its result is empty.
+
+        Some errors come only from a kernel that has work to do, as does its memory format.
+        """
+        *batch, channels = layout.shape[: -len(reaches)]
+        sizes = zip(layout.shape[-len(reaches) :], reaches, strict=True)
+        small = [min(size, reach.least + reach.period + 1) for size, reach in sizes]
+        like = rehearse(call, [*[1] * len(batch), channels, *small], layout.order)
+        empty = 0 in (*layout.shape[len(batch) :], *shape[len(batch) :])
+        return None if empty else Stencil(layout, shape, reaches, like)
 
     def window(self, local: Tensor, cuts: Sequence[Cut]) -> Tensor:
         """One dim after another, so that corners arrive by way of a neighbour."""
@@ -117,7 +126,3 @@ class Stencil:
 
     def run(self, op: Callable[[Tensor], Tensor], local: Tensor) -> DTensor:
         return self.crop(op(self.window(local, self.cuts)), self.cuts)
-
-
-def order_of(sample: Tensor) -> Sequence[int]:
-    return range(sample.ndim) if sample.is_contiguous() else memory_order(sample.stride())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack.distributed._handler import MeshMode, handles_shards
-from modestack.distributed._layout import Layout, from_local, to_local
-from modestack.distributed._rehearsal import planned, result_shape
-from modestack.distributed._resampling import Resampling, Taps, bins, sample, working_dtype
-from modestack.distributed._stencil import order_of
+from modestack.distributed._layout import Layout, dense_stride, to_local
+from modestack.distributed._rehearsal import planned, result_shape, sample
+from modestack.distributed._resampling import Resampling, Taps, bins, working_dtype
+from modestack.distributed._stencil import Reach, Stencil
 
 # How many neighbouring inputs make an output.
 _WIDTHS = {
@@ -27,6 +27,13 @@ _WIDTHS = {
 }
 
 
+class _Periodic(NamedTuple):
+    """A call that torch's own kernel can run on a window, with these arguments changed."""
+
+    stencil: Stencil
+    changes: dict[str, Any]
+
+
 class Upsampling(MeshMode):
     @handles_shards(F.interpolate)
     def interpolate(self, call: ms.Call) -> Any:
@@ -35,34 +42,53 @@ class Upsampling(MeshMode):
             return NotImplemented
         layout = Layout.of(x).plain
         plan = planned(_plan, call, layout, [x])
-        if isinstance(plan, Layout):
-            return from_local(call.proceed(input=to_local(x, layout)), plan)
+        if isinstance(plan, _Periodic):
+            local = to_local(x, layout)
+            return plan.stencil.run(lambda x: call.proceed(input=x, **plan.changes), local)
         return NotImplemented if plan is None else plan.combine(x)
 
 
-def _plan(call: ms.Call, layout: Layout) -> Resampling | Layout | None:
-    """Just the result's layout, if torch can run the call on each shard as it is."""
+def _plan(call: ms.Call, layout: Layout) -> _Periodic | Resampling | None:
     shape = result_shape(call, layout.shape, len(layout.shape) - 2)
-    sizes, mode = layout.shape[2:], call["mode"]
-    options = {name: call[name] for name in ("mode", "align_corners", "antialias")}
-    like = sample(call["input"], layout, len(sizes))
-    like = F.interpolate(like, [3] * len(sizes), **options)
-    result = layout.resized(shape, order_of(like))
-    if set(layout.sharded_dims) <= {0}:
-        return result
-    # torch rounds integers after each dim, in ways that differ from kernel to kernel.
-    if not (like.is_floating_point() or _WIDTHS.get(mode) == 1) or 0 in shape[2:]:
+    sizes, outputs, mode = layout.shape[2:], shape[2:], call["mode"]
+    like = F.interpolate(sample(call["input"], layout, len(sizes)), 3, **_options(call))
+    if 0 in shape[1:]:
         return None
+    if max(layout.sharded_dims, default=0) < 2:
+        return _Periodic(Stencil(layout, shape, [Reach(lambda span: span)] * len(sizes), like), {})
     if mode == "area":
-        taps = [bins(size, out, like.dtype) for size, out in zip(sizes, shape[2:], strict=True)]
+        taps = [bins(*pair, like.dtype) for pair in zip(sizes, outputs, strict=True)]
     elif mode in _WIDTHS:
-        taps = [_measure(call, dim, shape[2 + dim], like.dtype) for dim in range(len(sizes))]
+        taps = [_measure(call, layout, outputs, dim) for dim in range(len(sizes))]
     else:
         return None
-    return Resampling(layout, result, taps, like)
+    # Only with these factors are torch's coordinates exact, and so the same in any window.
+    factors = _scales(call) or [out / size for size, out in zip(sizes, outputs, strict=True)]
+    if all(f in (1, 2, 4, 8, 16, 32) for f in factors) and not call["align_corners"]:
+        pairs = zip(taps, factors, strict=True)
+        reaches = [Reach(table.reads, out_period=int(f), least=2) for table, f in pairs]
+        changes = {"size": None, "scale_factor": factors}
+        return _Periodic(Stencil(layout, shape, reaches, like), changes)
+    # torch rounds integers after each dim, in ways that differ from kernel to kernel.
+    exact = like.is_floating_point() or _WIDTHS.get(mode) == 1
+    return Resampling(layout, shape, taps, like) if exact else None
 
 
-def _measure(call: ms.Call, dim: int, outputs: int, dtype: torch.dtype) -> Taps:
+def _options(call: ms.Call) -> dict[str, Any]:
+    return {name: call[name] for name in ("mode", "align_corners", "antialias")}
+
+
+def _scales(call: ms.Call) -> list[float] | None:
+    """The factors that reach the kernel, unless it works them out from the sizes."""
+    scales = call["scale_factor"]
+    if scales is None or call["recompute_scale_factor"]:
+        return None
+    if isinstance(scales, tuple | list):
+        return [float(scale) for scale in scales]
+    return [float(scales)] * (call["input"].ndim - 2)
+
+
+def _measure(call: ms.Call, layout: Layout, outputs: tuple[int, ...], dim: int) -> Taps:
     """Finds the taps of one spatial dim by having torch interpolate combs along it.
 
     torch's rounding of coordinates depends on the mode, the flags and the dtype, and a formula
@@ -70,30 +96,28 @@ def _measure(call: ms.Call, dim: int, outputs: int, dtype: torch.dtype) -> Taps:
     input, so an output meets at most one tooth of each. With teeth of height 1 it shows that
     input's weight; with numbered teeth, also which input that is.
     """
-    sizes = call["input"].shape[2:]
-    size, count = sizes[dim], _WIDTHS[call["mode"]]
-    if call["antialias"]:
-        count = math.ceil(count * max(size / outputs, 1)) + 2
-    count = min(count, size)
+    x, size, width = call["input"], layout.shape[2 + dim], _WIDTHS[call["mode"]]
+    spread = size / max(outputs[dim] - 1, 1)
+    count = min(math.ceil(width * max(spread, 1)) + 2 if call["antialias"] else width, size)
+    # Nearest has two kernels that round differently. The memory format, a fourth channel and
+    # whether height and width come to more than 128 choose between them.
+    channels = min(layout.shape[1], 4) if width == 1 else 1
+    across = min(outputs[1 - dim], 128) if width == 1 and len(outputs) == 2 else 2
 
     def along(value: Any, others: Any) -> list[Any]:
-        return [value if i == dim else others for i in range(len(sizes))]
+        return [value if i == dim else others for i in range(len(outputs))]
 
-    options = {name: call[name] for name in ("mode", "align_corners", "antialias")}
-    if call["scale_factor"] is None or call["recompute_scale_factor"]:
-        options["size"] = along(outputs, 2)
+    inputs = torch.arange(size, device=x.device)
+    offsets = torch.arange(count, device=x.device)[:, None]
+    combs = (inputs % count == offsets).to(working_dtype(x.dtype))
+    combs = torch.cat([combs, combs * (inputs // count)]).view(-1, 1, *along(size, 1))
+    shape = [2 * count, channels, *along(size, across)]
+    probe = combs.new_empty_strided(shape, dense_stride(shape, layout.order)).copy_(combs)
+    if scales := _scales(call):
+        response = F.interpolate(probe, scale_factor=along(scales[dim], 1.0), **_options(call))
     else:
-        scales = call["scale_factor"]
-        options["scale_factor"] = along(
-            scales[dim] if isinstance(scales, tuple | list) else scales, 1.0
-        )
-    inputs, offsets = torch.arange(size, device="cpu"), torch.arange(count, device="cpu")[:, None]
-    combs = (inputs % count == offsets).to(working_dtype(dtype))
-    probe = torch.stack([combs, combs * (inputs // count)]).view(2, count, *along(size, 1))
-    probe = probe.expand(2, count, *along(size, 2)).contiguous()
-    with torch.autocast("cpu", enabled=False):
-        weight, numbered = F.interpolate(probe, **options)[:, :, *along(slice(None), 0)]
-    index = (numbered / weight).nan_to_num(0, 0, 0).round().long() * count + offsets
+        response = F.interpolate(probe, along(outputs[dim], across), **_options(call))
+    weight, numbered = response[:, 0, *along(slice(None), 0)].cpu().contiguous().split(count)
+    index = (numbered / weight).nan_to_num(0, 0, 0).round().long() * count + offsets.cpu()
     heaviest = index.gather(0, weight.abs().argmax(0, keepdim=True))
-    index = index.where(weight != 0, heaviest)
-    return Taps(index, weight.clone() if _WIDTHS[call["mode"]] > 1 else None)
+    return Taps(index.where(weight != 0, heaviest), weight if width > 1 else None)

@@ -35,7 +35,8 @@ def convolution(rng, shape, count, transposed=False):
         options.update(padding="same", stride=1)
     fn = partial(getattr(F, f"conv{'_transpose' * transposed}{count}d"), **options)
     params = [randn(*weight), randn(outputs)][: rng.randint(1, 2)]
-    return fn, params, {"slack": 2 * max(kernel) * (max(dilation) - 1)}
+    # A halo is one range, so it includes what a dilation or a long stride steps over.
+    return fn, params, {"slack": 2 * max(kernel) * (max(dilation) - 1) + 2 * (min(kernel) < 3)}
 
 
 def transposed_convolution(rng, shape, count):
@@ -54,7 +55,11 @@ def pooling(rng, shape, count):
         # With more padding than this, a dilated window can miss the input altogether.
         dilation = [rng.randint(1, 2 if size > 2 else 1) for size in shape[-count:]]
         options.update(dilation=dilation, return_indices=rng.random() < 0.5)
-        return partial(getattr(F, f"max_pool{count}d"), **options), [], {"slack": 1}
+        return (
+            partial(getattr(F, f"max_pool{count}d"), **options),
+            [],
+            {"slack": 2 * (max(dilation) - 1)},
+        )
     options["count_include_pad"] = rng.random() < 0.5
     if count > 1:
         options["divisor_override"] = rng.choice([None, None, 3])
@@ -63,7 +68,8 @@ def pooling(rng, shape, count):
 
 def padding(rng, shape, count):
     mode = rng.choice(["constant", "reflect", "replicate", "circular"])
-    pad = ints(rng, 2 * count, 0 if mode == "circular" else -2, 4)
+    crops = [0 if mode == "circular" else min(2, (size - 1) // 2) for size in shape[-count:]]
+    pad = [width for crop in reversed(crops) for width in ints(rng, 2, -crop, 4)]
     value = rng.choice([None, 1.5]) if mode == "constant" else None
     slack = max(pad) if mode == "circular" else 0
     return partial(F.pad, pad=pad, mode=mode, value=value), [], {"slack": slack}
@@ -77,11 +83,13 @@ def interpolation(rng, shape, count):
     options = {"mode": mode}
     if mode in (linear, "bicubic"):
         options["align_corners"] = rng.random() < 0.5
-        options["antialias"] = count == 2 and rng.random() < 0.3
+        # torch's own antialiasing is wrong when the result is one pixel wide.
+        options["antialias"] = count == 2 and shape[-1] > 3 and rng.random() < 0.3
     if rng.random() < 0.4:
         options["size"] = ints(rng, count, 2, 24 // count)
     else:
-        options["scale_factor"] = rng.choices([0.5, 0.75, 1.0, 1.5, 2.0, 2.0, 3.0], k=count)
+        scales = [0.5, 0.75, 1.0, 1.5, 2.0, 2.0, 3.0]
+        options["scale_factor"] = [max(rng.choice(scales), 1 / size) for size in shape[2:]]
         options["recompute_scale_factor"] = rng.random() < 0.3
     return partial(F.interpolate, **options), [], {"slack": 0}
 
