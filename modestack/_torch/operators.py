@@ -24,7 +24,9 @@ with private_names():
     from torch._ops import OpOverload, OpOverloadPacket
     from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+    foreach_norm = torch.ops.aten._foreach_norm.Scalar
+
+__all__ = ["OpOverload", "TorchDispatchMode", "foreach_norm"]
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
@@ -54,6 +56,16 @@ class Operator:
             if argument.name == name:
                 return args[i] if i < len(args) else kwargs.get(name, argument.default_value)
         return None
+
+    def with_argument(
+        self, name: str, value: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The same call with this argument changed, and defaults written out up to it."""
+        names = [argument.name for argument in self._arguments if not argument.kwarg_only]
+        if name not in names:
+            return args, {**kwargs, name: value}
+        given = names[: max(len(args), names.index(name) + 1)]
+        return [value if n == name else self.argument(n, args, kwargs) for n in given], kwargs
 
     def expand(self, *args: Any, **kwargs: Any) -> Any:
         """Runs a composite's own kernel. `decompose` would prefer one written for tracing."""

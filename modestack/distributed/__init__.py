@@ -1,7 +1,9 @@
 """DTensor and collectives, as modes."""
 
+from modestack.distributed._auto_wait import auto_wait
+from modestack.distributed._comm_tensor import CommTensor
 from modestack.distributed._halo import halo
 from modestack.distributed._on_mesh import on_mesh
 from modestack.distributed._shard import shard
 
-__all__ = ["halo", "on_mesh", "shard"]
+__all__ = ["CommTensor", "auto_wait", "halo", "on_mesh", "shard"]

@@ -59,9 +59,10 @@ class BackwardRoutes:
             if node is not None and node not in seen and operators.node_number(node) in new:
                 seen.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
-                if operators.function_class(node) is None:
+                function = operators.function_class(node)
+                if function is None or not function.__module__.startswith("modestack."):
                     node.register_prehook(self._before)
-                    node.register_hook(self._after)
+                    node.register_hook(self._after if function else self._after_formula)
 
     def cover_function(self, tensor: Tensor) -> None:
         """Hooks the user's `autograd.Function` that made `tensor`: no mode sees one applied."""
@@ -73,8 +74,8 @@ class BackwardRoutes:
             node.metadata[BackwardRoutes] = self
             plain = [type(getattr(n, "variable", None)) in _PLAIN for n, _ in node.next_functions]
 
-            def after(grads: Grads, _: Grads) -> Grads:
-                self._cover_double_backward(grads)
+            def after(grads: Grads, incoming: Grads) -> Grads:
+                self._after(grads, incoming)
                 pairs = zip(grads, plain, strict=True)
                 return tuple(as_plain(g) if g is not None and p else g for g, p in pairs)
 
@@ -84,14 +85,15 @@ class BackwardRoutes:
     def _before(self, _: Grads) -> None:
         replace_router(_NodeRouter(self.mesh, self.strict))
 
-    def _after(self, grads: Grads, incoming: Grads) -> Grads | None:
-        self._cover_double_backward(grads)
+    def _after_formula(self, grads: Grads, incoming: Grads) -> Grads | None:
+        self._after(grads, incoming)
         # A formula that starts from a factory, such as zeros, gives a DTensor a plain gradient.
         if any(type(grad) is Tensor for grad in grads) and (like := leaves(incoming, DTensor)):
             mesh = Layout.of(like[0]).mesh
             return tuple(as_replicated(g, mesh) if type(g) is Tensor else g for g in grads)
         return None
 
-    def _cover_double_backward(self, grads: Grads) -> None:
+    def _after(self, grads: Grads, _: Grads) -> None:
+        """Covers the nodes that a backward with `create_graph` has made."""
         if torch.is_grad_enabled() and isinstance(router := current_router(), _NodeRouter):
             self.cover(leaves(grads), router.first_node)

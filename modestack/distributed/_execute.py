@@ -15,7 +15,7 @@ from modestack._torch.shards import Spec
 from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._mirrors import pass_on
 from modestack.distributed._parts import has_partials, layout_of, move, part_of, reduced
-from modestack.distributed._plans import Plan, spec_on, written_by
+from modestack.distributed._plan import Plan, spec_on, written_by
 from modestack.distributed._random import common_stream, draws
 
 

@@ -31,10 +31,8 @@ _BOOKKEEPING = {
     *(Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.requires_grad_),
     *(Tensor.is_floating_point, Tensor.register_hook, Tensor.retain_grad, Tensor.detach_),
 }
-_IN_PLACE_OPERATORS = {"__setitem__"} | {
-    f"__i{name}__"
-    for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-}
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
 
 class MeshMode(ms.Mode):

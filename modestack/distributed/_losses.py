@@ -44,7 +44,7 @@ def _over_classes(
     like_input: bool,
     by_label: bool,
 ) -> Any:
-    """`like_input`: the target has a class dim. `by_label`: a mean divides by the labels' weight."""
+    """`like_input`: the target has a class dim. `by_label`: a mean divides by their weight."""
     x, target, reduction = call["input"], call["target"], _reduction(call)
     layout = simple_layout(x)
     if layout is None or x.ndim < 2 or layout.mesh_dims(1):

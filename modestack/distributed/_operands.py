@@ -10,8 +10,8 @@ import modestack as ms
 from modestack._torch import shards
 from modestack.distributed._gradients import Groups, replicated, summed
 from modestack.distributed._layout import Layout
-from modestack.distributed._plans import is_whole
-from modestack.distributed._router import run_on_zeros
+from modestack.distributed._plan import is_whole
+from modestack.distributed._stand_ins import run_on_zeros
 
 
 def simple_layout(tensor: Any) -> Layout | None:

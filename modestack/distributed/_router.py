@@ -8,12 +8,11 @@ No result is left `Partial`.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -23,17 +22,12 @@ from modestack._torch.propagation import become, placed
 from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._execute import execute
 from modestack.distributed._mirrors import mirror
-from modestack.distributed._parts import has_partials, reduced
-from modestack.distributed._plans import (
-    Plan,
-    gathering,
-    is_whole,
-    on_meta,
-    plan_for,
-    spec_on,
-)
+from modestack.distributed._parts import has_partials, part_of, reduced
+from modestack.distributed._plan import Plan, gathering, is_whole, spec_on
+from modestack.distributed._planning import plan_for
 from modestack.distributed._random import common_stream, draws
 from modestack.distributed._rules import RULES
+from modestack.distributed._stand_ins import check_arguments
 
 # These address memory, which a sharded tensor does not have in one piece.
 _BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"}
@@ -92,7 +86,7 @@ class Router(TorchDispatchMode):
         if all(map(is_whole, specs)):
             return execute(Plan(specs, None), op, args, kwargs, mesh)
         if op.op in RULES:
-            rehearse(op.op, args, kwargs)
+            check_arguments(op.op, args, kwargs)
             result = self._inside(RULES[op.op], args, kwargs, self.on_trial)
             if result is not NotImplemented:
                 return result
@@ -110,12 +104,13 @@ class Router(TorchDispatchMode):
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
         costly = any(not is_whole(spec) and spec.shape.numel() > 1 for spec in specs)
-        if not self.on_trial:
-            rehearse(op.op, args, kwargs)
+        expected = check_arguments(op.op, args, kwargs)
         # A trial that is given up must have changed nothing.
         if costly and op.decomposition and not (op.is_view or op.written or op.is_random):
             with suppress(Exception):
-                return self._inside(op.decomposition, args, kwargs, on_trial=True)
+                results = self._inside(op.decomposition, args, kwargs, on_trial=True)
+                if _can_stand_for(results, expected, leaves((args, kwargs))):
+                    return results
         if costly:
             self._announce(op)
         if op.is_view:
@@ -139,9 +134,21 @@ class Router(TorchDispatchMode):
             _warned.add(op.name)
 
 
+def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:
+    """Decompositions are written for a compiler, which mends dtypes and aliasing afterwards."""
+    memory = {part_of(tensor).untyped_storage() for tensor in operands}
+    return expected is not None and all(
+        (result.shape, result.dtype) == (like.shape, like.dtype)
+        and part_of(result).untyped_storage() not in memory
+        for result, like in zip(leaves(results), leaves(expected), strict=True)
+    )
+
+
 def _grows(spec: shards.Spec, wanted: shards.Spec) -> bool:
     pairs = zip(spec.placements, wanted.placements, strict=True)
-    return spec.shape.numel() > 1 and any(now != then and now.is_shard() for now, then in pairs)
+    return spec.shape.numel() > 1 and any(
+        now.is_shard() and then.is_replicate() for now, then in pairs
+    )
 
 
 def _least_gathered(
@@ -156,31 +163,6 @@ def _least_gathered(
         if target != spec and plan_for(op, (stand_in, *args[1:]), kwargs, mesh):
             return target
     return gathering([spec]).inputs[0]
-
-
-def rehearse(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Raises what `func` would raise for these shapes and arguments, sending no message."""
-    try:
-        with shards.without_dispatch_modes():
-            meta_args, meta_kwargs = replaced((args, kwargs), on_meta)
-            func(*meta_args, **meta_kwargs)
-    except NotImplementedError:  # there is no meta kernel, or the result depends on the values
-        pass
-    except Exception as error:
-        # Meta kernels have faults of their own, and other words. The real one has the last say.
-        if "meta" not in str(error).lower():
-            run_on_zeros(func, args, kwargs)
-
-
-def run_on_zeros(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    def zeros(tensor: Tensor) -> Tensor:
-        size = on_meta(tensor).untyped_storage().nbytes() // tensor.itemsize
-        memory = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
-        return memory.as_strided(tensor.shape, tensor.stride())
-
-    with shards.without_dispatch_modes():
-        args, kwargs = replaced((args, kwargs), zeros)
-        func(*args, **kwargs)
 
 
 def current_router() -> Router | None:

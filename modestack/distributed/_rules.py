@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modestack._torch.operators import foreach_norm
+
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
 
@@ -32,6 +34,10 @@ def _equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and not _any(x != y)
 
 
+def _norms(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]
+
+
 def _put(x: Tensor, indices: list[Tensor | None], value: Tensor, *flags: bool) -> Any:
     """`x[mask] = number` is elementwise."""
     mask, *others = indices
@@ -51,6 +57,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.all.dim: _all,
     aten.all.dims: _all,
     aten.index_put_.default: _put,
+    foreach_norm: _norms,
     aten.equal.default: _equal,
     aten.is_same_size.default: lambda x, y: x.shape == y.shape,
 }
