@@ -11,11 +11,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import _workers  # noqa: F401  (hooks the start of DataLoader workers)
+from ._cache import cache_by_layout
 from ._call import Call
 from ._carry import isolated
 from ._checkpoint import checkpoint
 from ._device import device, get_default_device, set_default_device
 from ._errors import StackError
+from ._fingerprint import fingerprint
 from ._inspect import Layer, check, explain, find, stack
 from ._install import install, uninstall
 from ._mode import Mode, handles
@@ -29,12 +31,14 @@ __all__ = [
     "Mode",
     "Snapshot",
     "StackError",
+    "cache_by_layout",
     "check",
     "checkpoint",
     "device",
     "enable",
     "explain",
     "find",
+    "fingerprint",
     "get_default_device",
     "handles",
     "install",

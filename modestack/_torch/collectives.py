@@ -1,0 +1,131 @@
+"""Collectives as the dispatcher sees them, and their waits in a `make_fx` trace."""
+
+import operator
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from modestack._torch import private_names
+from modestack._torch.data_access import no_torch_function, tensors_in
+from modestack._torch.dynamo import eager
+
+with private_names():
+    from torch._C import (
+        DispatchKey,
+        _dispatch_keyset_full_after,
+        _get_dispatch_mode,
+        _TorchDispatchModeKey,
+    )
+    from torch.fx.node import has_side_effect
+
+# The module of `dist.all_reduce` and its kin.
+API_MODULE = dist.all_reduce.__module__
+
+
+def is_collective(op: Any) -> bool:
+    return getattr(op, "namespace", None) == "c10d"
+
+
+def is_broadcast_source(op: Any, arguments: dict[str, Any]) -> bool:
+    if op is not torch.ops.c10d.broadcast_.default or len(arguments["tensors"]) != 1:
+        return False
+    group = arguments["process_group"]
+    real = isinstance(group, torch.ScriptObject)
+    return real and dist.ProcessGroup.unbox(group).rank() == arguments["root_rank"]
+
+
+@cache
+def dispatch_lists_of_lists(subclass: type[Tensor]) -> torch.library.Library:
+    """Makes collectives find `subclass` in a `Tensor[][]`, where the dispatcher does not look.
+
+    That is how `all_gather`, for one, passes its outputs. The cache keeps the kernels registered.
+    """
+
+    @eager
+    def kernel(op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(tensor, subclass) for tensor in tensors_in(args)):
+            return subclass.__torch_dispatch__(op, (subclass,), args, kwargs)
+        with no_torch_function():
+            return op.redispatch(keys & below, *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in ("allgather_", "allgather_coalesced_", "gather_", "reduce_scatter_", "scatter_"):
+        op = getattr(torch.ops.c10d, name).default
+        # The first comes before any tracer; the second is there in inference mode too.
+        for key in (DispatchKey.ADInplaceOrView, DispatchKey.BackendSelect):
+            below = _dispatch_keyset_full_after(key)
+            library.impl(op, partial(kernel, op, below), key.name, with_keyset=True)
+    return library
+
+
+def source_rank(work: dist.Work) -> int:
+    return work._source_rank()
+
+
+def _tracer() -> Any:
+    mode = _get_dispatch_mode(_TorchDispatchModeKey.PROXY)
+    return None if mode is None else mode.tracer
+
+
+def _busy_tracer() -> Any:
+    """The tracer that is off its stack, running the operator that it has just recorded.
+
+    That is how a tensor subclass that it knows gets its calls.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "proxy_call" and "proxy_out" in frame.f_locals:
+            return frame.f_locals["proxy_mode"].tracer
+        frame = frame.f_back
+    return None
+
+
+def is_tracing() -> bool:
+    return (_tracer() or _busy_tracer()) is not None
+
+
+def trace_as(tensor: Tensor, known: Tensor) -> None:
+    """Makes `tensor` the value that `known` is in the trace, or else it would be a constant."""
+    if (tracer := _tracer()) is not None:
+        slots = tracer.tensor_tracker
+        if known in slots and tensor not in slots:
+            slots[tensor] = slots[known]
+
+
+@has_side_effect
+def wait_for_collective(boxed: torch.ScriptObject) -> None:
+    if (work := dist.Work.unbox(boxed)) is not None:
+        work.wait()
+
+
+def trace_wait(op: Any) -> Callable[[], None] | None:
+    """Puts a wait straight after `op`, just traced, and returns a function that moves it to "now".
+
+    `make_fx` does not record `Work.wait`. Placed at once, the wait is in the graph even when the
+    first use comes after the trace has ended.
+    """
+    if (tracer := _tracer() or _busy_tracer()) is None:
+        return None
+    work = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+    if (returns := len(op._schema.returns)) > 1:
+        work = tracer.graph.call_function(operator.getitem, (work, returns - 1))
+    node = tracer.graph.call_function(wait_for_collective, (work,))
+    moved = False
+
+    def move() -> None:
+        nonlocal moved
+        last = next(reversed(tracer.graph.nodes))
+        if not moved and last is not node:
+            if _tracer() is tracer:
+                last.append(node)
+            elif _busy_tracer() is tracer:
+                last.prepend(node)
+        moved = True
+
+    return move

@@ -1,0 +1,396 @@
+"""`fingerprint` and `cache_by_layout`."""
+
+import collections
+import dataclasses
+import functools
+import gc
+import pathlib
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.overrides import BaseTorchFunctionMode
+
+import modestack as ms
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@dataclasses.dataclass
+class Batch:
+    x: object
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenBatch:
+    x: object
+
+
+class ByName:
+    def __init__(self, x):
+        self.x = x
+
+    def __eq__(self, other):
+        return isinstance(other, ByName)
+
+    def __hash__(self):
+        return 0
+
+
+def counter():
+    return ms.cache_by_layout(lambda *args, **kwargs: object())
+
+
+def miss(before, after):
+    """Why a call with `after()` misses, given that a second with `before()` hits."""
+    cached = counter()
+    assert cached(*before()) is cached(*before()) is not cached(*after())
+    assert ms.fingerprint(*before()) != ms.fingerprint(*after())
+    return cached.last_miss()
+
+
+def square():
+    return torch.randn(2, 2, dtype=torch.complex64)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda t: torch.nn.Parameter(t, False), "type Tensor → Parameter"),
+        (lambda t: t[:1], "shape (2, 2) → (1, 2)"),
+        (lambda t: t.t(), "stride (2, 1) → (1, 2)"),
+        (lambda t: t.repeat(2, 1)[2:], "offset 0 → 4"),
+        (lambda t: t.to(torch.complex128), "dtype torch.complex64 → torch.complex128"),
+        (lambda t: t.to("meta"), "device cpu → meta"),
+        (lambda t: t.conj(), "conj False → True"),
+        (lambda t: t._neg_view(), "neg False → True"),
+        (lambda t: t.requires_grad_(), "requires_grad False → True"),
+    ],
+)
+def test_each_field_of_a_tensor_alone_misses(change, reason):
+    assert miss(lambda: [square()], lambda: [change(square())]) == f"argument 0: {reason}"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_layouts_that_have_no_strides_are_told_apart():
+    def nested(*lengths):
+        return torch.nested.nested_tensor([torch.ones(n) for n in lengths])
+
+    def jagged(*lengths):
+        return torch.nested.nested_tensor([torch.ones(n) for n in lengths], layout=torch.jagged)
+
+    eye = torch.eye(2)
+    makers = [eye.clone, eye.to_sparse, eye.to_sparse_csr, eye.to_sparse_csc, (eye + 1).to_sparse]
+    makers += [lambda: nested(1, 2), lambda: nested(2, 1), lambda: jagged(1, 2), lambda: jagged(3)]
+    first, second = ([ms.fingerprint(make()) for make in makers] for _ in range(2))
+    assert first == second and len(set(first)) == len(makers)
+
+
+def test_which_arguments_are_one_tensor_counts():
+    x = square()
+    reason = miss(lambda: [square(), [square()]], lambda: [x, [x]])
+    assert reason == "argument 1[0]: same as tensor None → 0"
+
+
+CONTAINERS = {
+    "list": (lambda t: [1, (t,)], "argument 0[1][0]"),
+    "dict": (lambda t: {"a": {"b": t}}, "argument 0['a']['b']"),
+    "namedtuple": (lambda t: Pair(1, t), "argument 0[1]"),
+    "deque": (lambda t: collections.deque([t]), "argument 0[0]"),
+    "dataclass": (Batch, "argument 0.x"),
+    "frozen dataclass": (FrozenBatch, "argument 0.x"),
+    "hashable object": (ByName, "argument 0.x"),
+    "partial": (lambda t: functools.partial(torch.add, t), "argument 0.args[0]"),
+    "method": (lambda t: t.add, "argument 0.self"),
+    "set": (lambda t: {t}, "argument 0"),
+    "dict key": (lambda t: {t: 1}, "argument 0"),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_tensors_count_at_any_depth_and_are_not_held(name):
+    wrap, path = CONTAINERS[name]
+    assert miss(lambda: [wrap(square())], lambda: [wrap(square().t())]).startswith(f"{path}: ")
+    t = square()
+    alive, key = weakref.ref(t), ms.fingerprint(wrap(t))
+    del t
+    assert alive() is None and key == ms.fingerprint(wrap(square()))
+
+
+def test_other_arguments_count_by_type_and_value():
+    def values():
+        return [
+            *(1, 1.0, True, 1 + 0j, "1", b"1", None, 0.0, -0.0, float("nan"), -1, -2),
+            *([1], (1,), {1}, frozenset({1}), {True}, {1: 1}, {True: 1}, torch.Size([1])),
+            *({"a": 1, "b": 2}, {"b": 2, "a": 1}, slice(1), slice(2), range(1), ...),
+            *(np.float32(1), np.float64(1), np.float64(0), np.float64(-0.0), pathlib.Path("a")),
+            *(torch.float32, torch.device("cpu"), torch.add, torch.ops.aten.add, int, square),
+            *(Shard(0), Shard(1), torch.nn.functional.relu, torch.Tensor.add),
+        ]
+
+    first, second = ([ms.fingerprint(v) for v in values()] for _ in range(2))
+    assert first == second and len(set(first)) == len(first)
+    assert ms.fingerprint(1) != ms.fingerprint(a=1) != ms.fingerprint(b=1)
+
+
+def test_an_object_counts_by_identity_and_by_what_it_holds_now():
+    cached, model = counter(), torch.nn.Linear(2, 2)
+    assert cached(model) is cached(model) is not cached(torch.nn.Linear(2, 2))
+    cached(model.eval())
+    assert cached.last_miss() == "argument 0.training: True → False"
+    weight = weakref.ref(model.weight)
+    del model
+    assert weight() is None
+
+
+def looped():
+    items = []
+    items.append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((1, np.ones(2)), {}, r"argument 1 cannot .* ndarray"),
+        ((), {"k": [{"a": bytearray()}]}, r"argument k\[0\]\['a'\] cannot .* bytearray"),
+        ((looped(),), {}, "contains itself"),
+    ],
+)
+def test_an_argument_that_cannot_be_keyed_is_named(args, kwargs, message):
+    cached = counter()
+    with pytest.raises(TypeError, match=message):
+        cached(*args, **kwargs)
+    assert cached.cache_info() == (0, 0, 128, 0)
+
+
+@contextmanager
+def double_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "reason"),
+    [
+        (nullcontext, lambda: ms.device("meta"), "default device: cpu → meta"),
+        (nullcontext, lambda: torch.device("meta"), "default device: cpu → meta"),
+        (nullcontext, double_by_default, "default dtype: torch.float32 → torch.float64"),
+        (nullcontext, torch.no_grad, "grad mode: True → False"),
+        (torch.no_grad, torch.inference_mode, "inference mode: False → True"),
+        (nullcontext, lambda: torch.autocast("cpu"), "autocast: off → cpu torch.bfloat16"),
+        (
+            lambda: torch.autocast("cpu"),
+            lambda: torch.autocast("cpu", torch.float16),
+            "autocast: cpu torch.bfloat16 → cpu torch.float16",
+        ),
+        (nullcontext, implicit_replication, "implicit replication: False → True"),
+        (nullcontext, BaseTorchFunctionMode, "modes: [] → [BaseTorchFunctionMode"),
+        (nullcontext, FakeTensorMode, "modes: [] → [FakeTensorMode"),
+        (nullcontext, lambda: ms.distributed.auto_wait(), "modes: [] → [AutoWait"),
+    ],
+)
+def test_each_part_of_the_surroundings_alone_misses(outer, inner, reason):
+    cached = counter()
+    with outer():
+        before = cached()
+        with inner():
+            assert cached() is cached() is not before
+        assert cached() is before
+    assert cached.last_miss().startswith(reason)
+
+
+class Scale(ms.Mode):
+    def __init__(self, factor):
+        self.factor = factor
+
+
+class StatedScale(Scale):
+    def cache_key(self):
+        return self.factor
+
+
+class ForeignScale(BaseTorchFunctionMode):
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def under(*modes):
+    with ms.use(*modes):
+        return ms.fingerprint()
+
+
+def test_modes_count_in_order_and_by_their_cache_key():
+    a, b = StatedScale(1), StatedScale(2)
+    assert under(a, b) == under(StatedScale(1), StatedScale(2))
+    assert len({under(a, b), under(b, a), under(a), under(a, a), under(StatedScale(1.0))}) == 5
+    with a, ms.suspend(a):
+        suspended = ms.fingerprint()
+    assert suspended == ms.fingerprint()
+
+
+@pytest.mark.parametrize("kind", [Scale, ForeignScale])
+def test_a_mode_with_no_cache_key_hits_only_while_it_is_unchanged(kind):
+    mode = kind({"by": [2]})
+    before = under(mode)
+    assert under(mode) == before != under(kind({"by": [2]}))
+    mode.factor["by"][0] = 3
+    assert under(mode) != before
+
+
+def test_a_mode_may_keep_its_settings_on_its_class_or_in_a_closure():
+    factor = 1
+
+    class Hidden(ms.Mode):
+        offset = 0
+
+        def fallback(self, call):
+            return call.proceed() * factor + self.offset
+
+    mode = Hidden()
+    keys = [under(mode), under(mode)]
+    factor = 2
+    keys.append(under(mode))
+    Hidden.offset = 1
+    assert len({*keys, under(mode)}) == 3
+
+
+@pytest.mark.parametrize("kind", [Scale, ForeignScale, StatedScale])
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_a_mode_that_holds_values_never_hits_and_is_not_held(kind, make):
+    cached, mode = counter(), kind(make(2))
+    held = weakref.ref(mode.factor)
+    with mode:
+        assert cached() is not cached()
+    assert "nothing matches" in cached.last_miss() and cached.cache_info().currsize == 0
+    del mode
+    gc.collect()
+    assert held() is None
+
+
+def test_a_dead_modes_address_gives_no_hit():
+    assert len({under(Scale(1)) for _ in range(50)}) == 50
+
+
+def test_no_mode_sees_a_fingerprint_being_taken():
+    x = square()
+    with ms.modes.Record(), Refusing():
+        text = repr(ms.fingerprint(x, flag=True))
+    for part in ("shape=(2, 2)", "complex64", "argument flag: True", "Record", "Refusing"):
+        assert part in text
+
+
+class Refusing(ms.Mode):
+    def fallback(self, call):
+        raise AssertionError(call.func)
+
+
+def test_the_cache_counts_and_evicts_as_lru_cache_does():
+    ours = ms.cache_by_layout(maxsize=2)(lambda n: n)
+    theirs = functools.lru_cache(maxsize=2)(lambda n: n)
+    assert ours.last_miss() is None
+    for n in (1, 2, 1, 3, 1, 2):
+        assert ours(n) == theirs(n) and ours.cache_info() == theirs.cache_info()
+    assert "evicted" in ours.last_miss()
+    ours.cache_clear()
+    assert ours.cache_info() == (0, 0, 2, 0) and ours.last_miss() is None
+
+
+def test_values_and_the_order_of_named_parameters_do_not_count():
+    @ms.cache_by_layout
+    def total(a, b):
+        """Sums."""
+        return float(a.sum() + b)
+
+    assert total(a=torch.ones(2), b=1) == total(b=1, a=torch.zeros(2)) == 3
+    assert (total.__name__, total.__doc__) == ("total", "Sums.")
+
+
+def test_a_call_that_raises_is_not_cached():
+    cached = ms.cache_by_layout(lambda n: 1 / n)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            cached(0)
+    assert cached.cache_info() == (0, 2, 128, 0)
+
+
+def test_threads_run_at_once_and_agree_on_the_result():
+    together = threading.Barrier(4, timeout=20)
+    cached = ms.cache_by_layout(lambda: (together.wait(), object()))
+    churned = ms.cache_by_layout(maxsize=4)(lambda n: n)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: cached(), range(4)))) == 1
+        inputs = [n * n % 11 for n in range(2000)]
+        assert list(pool.map(churned, inputs)) == inputs
+    hits, misses, _, size = churned.cache_info()
+    assert (hits + misses, size) == (2000, 4)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [((8,), {}), ((), {"maxsize": "8"}), ((), {"maxsize": -1}), ((lambda: (yield),), {})],
+)
+def test_bad_uses_of_the_decorator_are_refused(args, kwargs):
+    with pytest.raises((TypeError, ValueError), match=r"maxsize|only once"):
+        ms.cache_by_layout(*args, **kwargs)
+
+
+@pytest.mark.ranks(2)
+def test_each_field_of_a_dtensor_alone_misses(ms_mesh):
+    kind = ms_mesh.device_type
+
+    def on(mesh, placement):
+        local = torch.randn(2, 2, device=kind)
+        return lambda: [DTensor.from_local(local, mesh, [placement], shape=(4, 4), stride=(4, 1))]
+
+    rows = on(ms_mesh, Shard(0))
+    assert miss(rows, on(ms_mesh, Shard(1))) == "argument 0: placements Shard(0) → Shard(1)"
+    assert "placements" in miss(on(ms_mesh, Partial("sum")), on(ms_mesh, Partial("max")))
+    assert "placements" in miss(on(ms_mesh, Partial()), on(ms_mesh, Replicate()))
+    named = DeviceMesh(kind, [0, 1], mesh_dim_names=("other",))
+    assert miss(rows, on(named, Shard(0))).startswith("argument 0: mesh ")
+    first, second = (DeviceMesh.from_group(dist.new_group(), kind) for _ in range(2))
+    assert first == second
+    assert "process group" in miss(on(first, Shard(0)), on(second, Shard(0)))
+    if dist.get_rank() == 1:  # alone, so it sends nothing
+        assert "coordinate=" in repr(key := ms.fingerprint(*rows()))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ms_mesh, "get_coordinate", lambda: (0,))
+            assert ms.fingerprint(*rows()) != key
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_outside_the_mesh_has_a_fingerprint(ms_mesh):
+    mesh = DeviceMesh(ms_mesh.device_type, [0])
+    with ms.distributed.on_mesh(ms_mesh):
+        assert ms.fingerprint(mesh) == ms.fingerprint(mesh) != ms.fingerprint(ms_mesh)
+
+
+def test_the_example_traces_once_for_each_layout():
+    script = pathlib.Path(__file__).parents[1] / "examples" / "cached_traces.py"
+    launch = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", *launch, script], capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == 0, done.stderr
+    assert "placements Shard(0) → Shard(1)" in done.stdout
+    assert "hits=2, misses=2" in done.stdout
