@@ -1,7 +1,7 @@
 """Arguments by name: finds the arguments of the handled function in a call of any spelling.
 
 Where an argument is depends only on the two functions and the call's shape: the types of its
-arguments, and its keywords. So it is worked out once, as plain values that Dynamo can keep.
+arguments, and its keywords. So it is worked out once.
 """
 
 import functools
@@ -14,7 +14,7 @@ import torch
 
 from ._signatures import Parameter, Signature, signatures
 from ._spellings import describe
-from ._torch.dynamo import constant
+from ._torch.dynamo import precomputed
 from ._torch.schemas import REQUIRED
 
 Shape = tuple[tuple[type, ...], tuple[str, ...], tuple[type, ...]]
@@ -41,6 +41,7 @@ _DIALECTS = (
     ("reduction", "mean", 1),
     ("reduction", "sum", 2),
     ("padding_idx", None, -1),
+    ("stride", None, []),
 )
 
 _INT = (numbers.Integral, torch.SymInt)
@@ -180,8 +181,15 @@ def _default(parameter: Parameter) -> Any:
     return _IMPLIED.get(parameter.key) if parameter.default is REQUIRED else parameter.default
 
 
+@precomputed
 @functools.lru_cache(maxsize=4096)
-def _locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
+def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
+    """Where a call of `func` has the argument that `handled` calls `name`.
+
+    Returns the two parts of a `Place`, the default, and the dialects for reading and for writing.
+    The place is ("unset", keyword) if the caller left it out, or ("absent", None) if `func` has no
+    such argument.
+    """
     wanted = _named(handled, name)
     signature, places = _bind(func, shape)
     same = [p for s in (signature, *signatures(func)) for p in s if p.key == wanted.key]
@@ -199,29 +207,14 @@ def _locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]
     return "unset", actual.name, default, inward, outward
 
 
-@constant
-def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
-    """Where a call of `func` has the argument that `handled` calls `name`.
-
-    Returns the two parts of a `Place`, the default, and the dialects for reading and for writing.
-    The place is ("unset", keyword) if the caller left it out, or ("absent", None) if `func` has no
-    such argument.
-    """
-    return _locate(handled, func, shape, name)
-
-
-@constant
+@precomputed
+@functools.lru_cache(maxsize=1024)
 def outline(handled: Any, func: Any, shape: Shape, added: tuple[str, ...]) -> tuple[Any, ...]:
     """How to make this call of `func` as a call of `handled`, with the names `added`.
 
     Returns the names to pass by position and by keyword, and the (place, default, key) of each
     argument given for which `handled` has no parameter.
     """
-    return _outline(handled, func, shape, added)
-
-
-@functools.lru_cache(maxsize=1024)
-def _outline(handled: Any, func: Any, shape: Shape, added: tuple[str, ...]) -> tuple[Any, ...]:
     actual, places = _bind(func, shape)
     defaults = {p.key: _default(p) for p in actual}
     given = {*places, *(_named(handled, name).key for name in added)}

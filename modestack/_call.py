@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from . import _traced
 from ._binding import Shape, locate, outline, translated
+from ._placer import pass_on
 from ._spellings import describe
+from ._torch.dynamo import tracing
 from ._torch.stack import modes_apply, pop, push
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ class Call:
         """The argument of this name, or its default. None if this overload has neither."""
         how, where, default, dialect, _ = locate(self._handled, self.func, self._shape(), name)
         if how == "unset" or how == "absent":
-            return default.copy() if isinstance(default, list | dict) else default
+            return default.copy() if isinstance(default, (list, dict)) else default
         return translated(self._fetch(how, where), dialect)
 
     def proceed(self, /, **changes: Any) -> Any:
@@ -51,7 +54,7 @@ class Call:
             return self._changed(changes).proceed()
         below = self._below
         if below is None or not modes_apply():
-            return self.func(*self.args, **self.kwargs)
+            return (_traced.call if tracing() else pass_on)(self.func, self.args, self.kwargs)
         top = pop()
         if top is not below:  # the handler has opened a scope of its own
             push(top)
@@ -95,7 +98,7 @@ class Call:
             if how == "at":
                 args[where] = value
             elif how == "from":
-                args[where:] = value if isinstance(value, list | tuple) and value else [value]
+                args[where:] = value if isinstance(value, (list, tuple)) and value else [value]
             elif how == "others":
                 kwargs = {**{k: v for k, v in kwargs.items() if k not in where}, **value}
             elif how == "keyword":

@@ -136,8 +136,14 @@ def scoped(function: _F, scope: AbstractContextManager[Any]) -> _F:
 def _function(function: Callable[..., Any], scope: AbstractContextManager[Any]) -> Any:
     @eager_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with scope:
+        if not tracing():
+            with scope:
+                return function(*args, **kwargs)
+        scope.__enter__()  # Dynamo refuses `with` on most objects made outside the traced code
+        try:
             return function(*args, **kwargs)
+        finally:
+            scope.__exit__(None, None, None)
 
     return wrapper
 

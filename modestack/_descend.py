@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from . import _traced
 from ._call import Call
 from ._placer import BACKWARD, enter
 from ._torch.bodies import body
@@ -35,7 +36,7 @@ class Descent(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is not self.func:  # a call that a handler makes on the way
-            return func(*args, **(kwargs or {}))
+            return _traced.call(func, args, kwargs or {})
         stack = entries()
         devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
         replace([*stack, self])

@@ -1,11 +1,13 @@
 """The default device, and scopes that override it."""
 
+import functools
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
 
+from . import _quick, _traced
 from ._carry import scoped
 from ._errors import StackError
 from ._placer import pinned_to
@@ -17,6 +19,8 @@ from ._torch.dynamo import break_graph, eager, tracing
 from ._torch.stack import DeviceContext, bare_device, entries, pop, push, replace
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+_named = functools.lru_cache(maxsize=256)(resolve)
 
 
 @eager
@@ -63,7 +67,7 @@ class device(DeviceContext):
 
     @eager
     def __init__(self, device: DeviceLike) -> None:
-        self.device = resolve(device)
+        self.device = resolve(device) if tracing() or type(device) is not str else _named(device)
 
     def __repr__(self) -> str:
         return f"modestack.device({str(self.device)!r})"
@@ -72,7 +76,7 @@ class device(DeviceContext):
     def __enter__(self) -> torch.device:  # type: ignore[override]
         if tracing():
             push(self)
-        else:
+        elif not _quick.enter(self, self.device):
             open_scope("device", self.device, self)
         return self.device
 
@@ -85,7 +89,7 @@ class device(DeviceContext):
     ) -> None:
         if tracing():
             pop()
-        else:
+        elif not _quick.leave(self):
             close_scope(self, error)
 
     def __call__(self, function: _F) -> _F:
@@ -104,6 +108,6 @@ class device(DeviceContext):
         stack = entries()
         replace(pinned_to(self.device, stack))
         try:
-            return func(*args, **(kwargs or {}))
+            return _traced.call(func, args, kwargs or {})
         finally:
             replace(stack)

@@ -33,9 +33,9 @@ _PARTS = frozenset(
 
 # What the slow path calls, as far down as a descending mode sees. A test keeps this complete.
 _METHODS = (
-    "__bool__ __getitem__ add all baddbmm bmm chunk contiguous dim eq expand is_floating_point "
-    "masked_fill_ mean mul reshape size softmax split squeeze transpose triu type unflatten "
-    "unsqueeze view"
+    "__bool__ __getitem__ add all baddbmm bmm bool chunk contiguous dim eq expand "
+    "is_floating_point logical_not masked_fill_ mean mul permute repeat reshape size softmax split "
+    "split_with_sizes squeeze transpose triu type unflatten unsqueeze view"
 )
 _PROPERTIES = "device dtype is_nested requires_grad shape"
 SKIPPED: tuple[Any, ...] = (

@@ -7,26 +7,22 @@ stacked one by one.
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from . import _traced
 from ._call import Call
 from ._handlers import Handler, handler_for, traced_route
-from ._placer import WATCHED, Placer
+from ._placer import pass_on
 from ._records import Record
 from ._torch.dynamo import eager, tracing
 from ._torch.stack import depth, entries, pop, push, replace
-from ._traced import forward, graphs
+from ._traced import graphs
 
-
-class _Step(NamedTuple):
-    """The topmost layer of a run that takes a function."""
-
-    handler: Handler
-    handled: Callable[..., Any]
-    below: "Fused | None"
-    record: Record
+# The topmost layer of a run that takes a function: its handler, the function whose argument names
+# that uses, the rest of the run, and the layer. A plain tuple, which unpacks fastest.
+_Step = tuple[Handler, Callable[..., Any], "Fused | None", Record]
 
 
 class Fused(TorchFunctionMode):
@@ -53,7 +49,7 @@ class Fused(TorchFunctionMode):
                 step = node.steps[func]
                 break
             if (found := handler_for(node.record.value, func)) is not None:
-                step = _Step(*found, node.below, node.record)
+                step = (*found, node.below, node.record)
                 break
         self.steps[func] = step
         return step
@@ -68,8 +64,8 @@ class Fused(TorchFunctionMode):
     ) -> Any:
         if tracing():
             return self._trace(func, types, args, kwargs or {})
-        if graphs.exist and self.steps.get(func, True) and graphs.made(sys._getframe(1)):
-            return func(*args, **(kwargs or {}))
+        if self.steps.get(func, True) is None or (graphs.exist and graphs.made(sys._getframe(1))):
+            return pass_on(func, args, kwargs)
         return self.dispatch(func, args, kwargs, True)
 
     def dispatch(
@@ -80,24 +76,9 @@ class Fused(TorchFunctionMode):
         from_torch: bool = False,
     ) -> Any:
         """Runs a call through this run, which the caller has taken off the stack."""
-        try:
-            step = self.steps[func]
-        except KeyError:
-            step = False
-        if step is False:
-            step = self._plan(func)
+        step = self.steps.get(func) or self._plan(func)
         if step is None:
-            if depth() != 1 or func in WATCHED:
-                return func(*args, **kwargs) if kwargs else func(*args)
-            last = pop()
-            if not isinstance(last, Placer):
-                push(last)
-                return func(*args, **kwargs) if kwargs else func(*args)
-            try:  # the pin would only pass this call on, so save it the hop
-                return func(*args, **kwargs) if kwargs else func(*args)
-            finally:
-                push(last)
-
+            return pass_on(func, args, kwargs)
         handler, handled, below, record = step
         call = Call(func, args, {**kwargs} if kwargs else {}, handled, below)
         if below is None:
@@ -128,11 +109,11 @@ class Fused(TorchFunctionMode):
                 for mode in modes[: index + 1]:
                     push(mode)
                 try:
-                    return func(*args, **kwargs)
+                    return _traced.call(func, args, kwargs)
                 finally:
                     for _ in range(index + 1):
                         pop()
-        return forward(self, func, args, kwargs)
+        return _traced.forward(self, func, args, kwargs)
 
 
 def _withdraw(below: Fused, top: TorchFunctionMode | None) -> None:

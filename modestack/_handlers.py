@@ -8,7 +8,7 @@ from . import _traced
 from ._call import Call
 from ._descend import can_descend, descend
 from ._spellings import describe, spellings
-from ._torch.dynamo import constant
+from ._torch.dynamo import constant, precomputed, tracing_backward
 
 Handler = Callable[[Call], Any]
 # For each spelling: the handler's name, and the function that was given to @handles.
@@ -56,6 +56,7 @@ def _route(cls: Any, func: Any, descends: bool) -> str:
     return "fallback" if has_fallback(cls) else ""
 
 
+@precomputed
 def _handled(cls: Any, func: Any) -> Any:
     return cls._modestack_handlers.get(func, ("", func))[1]
 
@@ -72,12 +73,7 @@ def handler_for(mode: Any, func: Any) -> tuple[Handler, Any] | None:
 @constant
 def traced_route(cls: Any, func: Any, descends: bool) -> str:
     _traced.note_graph()
-    return _route(cls, func, descends)
-
-
-@constant
-def _traced_handled(cls: Any, func: Any) -> Any:
-    return _handled(cls, func)
+    return "" if tracing_backward() else _route(cls, func, descends)
 
 
 def trace(mode: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -87,5 +83,4 @@ def trace(mode: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return _traced.forward(mode, func, args, kwargs)
     if name == "descend":
         return descend(mode, Call(func, args, kwargs, func, None))
-    handled = func if name == "fallback" else _traced_handled(type(mode), func)
-    return getattr(mode, name)(Call(func, args, kwargs, handled, None))
+    return getattr(mode, name)(Call(func, args, kwargs, _handled(type(mode), func), None))

@@ -5,6 +5,7 @@
 
 import contextvars
 import functools
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from ._fastpath import MODULES, with_fast_path
 from ._placer import Placer
 from ._snapshot import snapshot
 from ._stack import read, write
-from ._torch.dynamo import eager
+from ._torch.dynamo import called_by_graph, eager
 from ._torch.patches import CheckpointFrame, rewrap_recomputed
 from ._torch.stack import DeviceContext
+from ._torch_default import getter, setter
 
 
 class _Patch(NamedTuple):
@@ -30,8 +32,9 @@ class _Patch(NamedTuple):
 
 
 def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
-    # The function's code, not the name in `torch`, so that names imported earlier follow.
-    yield _Patch(torch.set_default_device, "__code__", lambda _: _torch_setter.__code__)
+    # The functions' code, not the names in `torch`, so that names imported earlier follow.
+    yield _Patch(torch.set_default_device, "__code__", lambda _: setter.__code__)
+    yield _Patch(torch.get_default_device, "__code__", lambda _: getter.__code__)
     yield _Patch(DeviceContext, "__torch_function__", lambda _: Placer.__torch_function__)
     yield _Patch(torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward)
     yield _Patch(CheckpointFrame, "__init__", _checkpoint_frame)
@@ -44,13 +47,6 @@ def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
         yield _Patch(BaseEventLoop, "run_in_executor", _run_in_executor)
     if threads:
         yield _Patch(threading.Thread, "start", _start_thread)
-
-
-@eager
-def _torch_setter(device: Any) -> None:
-    import modestack  # this code runs with torch's globals
-
-    modestack.set_default_device(device)
 
 
 def _reentrant_forward(original: Any) -> Any:
@@ -66,7 +62,8 @@ def _reentrant_forward(original: Any) -> Any:
 def _checkpoint_frame(original: Any) -> Any:
     @functools.wraps(original)
     def replacement(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        rewrap_recomputed(recompute, functools.partial(for_recompute, first_call_too=True))
+        if not called_by_graph(sys._getframe(1)):  # a graph has the modes' work in it already
+            rewrap_recomputed(recompute, functools.partial(for_recompute, first_call_too=True))
         original(self, recompute, *args, **kwargs)
 
     return replacement

@@ -11,7 +11,7 @@ from ._factories import RULES, place
 from ._records import Site, where
 from ._torch.bodies import body
 from ._torch.dynamo import eager, tracing
-from ._torch.stack import DeviceContext, entries, replace
+from ._torch.stack import DeviceContext, depth, entries, entry_at, pop, push, replace
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -55,6 +55,17 @@ class Placer(DeviceContext):
 
 # The functions that a placer does anything about; None marks the ways into backward.
 WATCHED = {**RULES, **dict.fromkeys(BACKWARD)}
+
+
+def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    """Makes a call. If only the pin is left, and would just pass it on, that hop is saved."""
+    if depth() != 1 or func in WATCHED or not isinstance(entry_at(0), Placer):
+        return func(*args, **kwargs) if kwargs else func(*args)
+    pin = pop()
+    try:
+        return func(*args, **kwargs) if kwargs else func(*args)
+    finally:
+        push(pin)
 
 
 def place_traced(

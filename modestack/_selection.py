@@ -17,7 +17,7 @@ def require_selectors(selectors: tuple[Selector, ...]) -> tuple[Selector, ...]:
 
 
 def matches(mode: object, selectors: tuple[Selector, ...]) -> bool:
-    for selector in selectors:  # noqa: SIM110 - Dynamo traces this
+    for selector in selectors:
         if isinstance(mode, selector) if isinstance(selector, type) else mode is selector:
             return True
     return False

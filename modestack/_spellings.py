@@ -114,7 +114,7 @@ def _spellings_of(name: str) -> tuple[Any, ...]:
 def operator_name(func: Any) -> str | None:
     """The operator of which `func` is a spelling, if it is one."""
     name = schemas.aten_name(func) or getattr(func, "__name__", "")
-    for candidate in (OPERATORS.get(name), _OPERATOR_OF.get(name), name):
+    for candidate in (OPERATORS.get(name), _OPERATOR_OF.get(name), name, name.lstrip("_")):
         if candidate and func in _spellings_of(candidate):
             return candidate
     return None
@@ -149,15 +149,17 @@ def _hands_over(func: Any) -> bool:
     return hasattr(func, "__wrapped__") and _hands_over(func.__wrapped__)
 
 
-# C++ functions with no operator that reach modes all the same, and methods that do not.
+# C++ functions that reach modes though they have no operator, and those that never do.
 _SEEN = (torch.tensor, torch.as_tensor, torch.asarray, torch.device)
-_UNSEEN_METHODS = ("as_subclass",)
+_UNSEEN = (torch.range, torch.Tensor.as_subclass)
 
 
 def is_visible(func: Any) -> bool:
     """Whether calling `func` itself reaches a mode."""
     if schemas.is_operator(func) or func in _SEEN:
         return True
+    if func in _UNSEEN:
+        return False
     if isinstance(func, MethodWrapperType):
         descriptor = func.__self__
         name = getattr(descriptor, "__name__", None) or getattr(descriptor, "fget", func).__name__
@@ -167,7 +169,7 @@ def is_visible(func: Any) -> bool:
     if not schemas.is_builtin(func):
         return _hands_over(func)
     if getattr(torch.Tensor, func.__name__, None) is func and not hasattr(func, "__self__"):
-        return func.__name__ not in _UNSEEN_METHODS
+        return True
     if func not in schemas.bindings(func.__name__):
         return False
     listed = torch.overrides.get_overridable_functions().values()

@@ -6,11 +6,13 @@ damage. That list goes stale, because torch pops a mode while its handler runs a
 and pops freely, so `read` always checks it against the stack.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from . import _traced
 from ._fused import Fused
 from ._placer import Placer
 from ._records import NOTHING, Record, Stray, caller
@@ -29,10 +31,26 @@ from ._torch.stack import (
 class Pin(Placer):
     """The entry in slot 0: the default, if there is one, and the open `ms.device` scopes."""
 
-    def __init__(self, records: tuple[Record, ...]) -> None:
-        self.records = records
-        self.device = records[-1].value
-        self.site = records[-1].site
+    # Set by `_quick`, which makes the pin and nothing else: the scope's owner, the pin that this
+    # one displaced, the rest of the stack, and the thread's state at the time.
+    quick: tuple[object, "Pin | None", Sequence[TorchFunctionMode], "State | None"] | None = None
+
+    @classmethod
+    def of(cls, records: tuple[Record, ...]) -> "Pin":
+        pin = cls(records[-1].value)
+        pin.site, pin.records = records[-1].site, records
+        return pin
+
+    @functools.cached_property
+    def records(self) -> tuple[Record, ...]:
+        if (quick := self.quick) is None:  # another thread has just been here
+            return self.records
+        owner, under, _, state = quick
+        state = state or _EMPTY
+        record = Record("device", self.device, owner, self.site, state.suspensions, state.away)
+        self.records = (*under.records, record) if under else (record,)
+        self.quick = None
+        return self.records
 
     @eager
     def __enter__(self) -> None:
@@ -76,7 +94,7 @@ class StandIn(TorchFunctionMode):
     ) -> Any:
         if self.applies:
             return self.scope.__torch_function__(func, types, args, kwargs)
-        return func(*args, **(kwargs or {}))
+        return _traced.call(func, args, kwargs or {})
 
 
 def _is_torch_scope(entry: object) -> bool:
@@ -163,6 +181,8 @@ def _reconcile(known: State) -> State:
     stack = entries()
     pin = recorded()
     records = list(known.records)
+    if isinstance(pin, Pin) and pin.quick and pin is not known.pin:
+        records += [record for record in pin.records if record not in records]
     hidden = set(_hidden(records))
     inside = known.suspensions
 
@@ -202,7 +222,13 @@ def _reconcile(known: State) -> State:
 
     records = list(filter(still_counts, records))
     away = frozenset(r for r in _active(records, NOTHING) if r not in seen)
-    return State(tuple(records), away, None, pin, lifted, known.held, fault)
+    away |= known.away & hidden  # a suspension's end must not bring these back
+    settled = fault is None and (pin is None or isinstance(pin, Pin)) and not _strays(records)
+    return State(tuple(records), away, stack if settled else None, pin, lifted, known.held, fault)
+
+
+def _strays(records: Iterable[Record]) -> list[Record]:
+    return [record for record in records if type(record) is Stray]
 
 
 def _restored(records: Sequence[Record], record: Record) -> bool:
@@ -271,7 +297,7 @@ def write(
     gone = state.lifted if lifted else None
     pin = stack[0] if stack and isinstance(stack[0], Pin) else gone
     set_recorded(pin)
-    strays = [record for record in records if isinstance(record, Stray)]
+    strays = _strays(records)
     held = [stray.value for stray in strays if stray not in active]
     new = notes.state = State(records, away, None if strays else stack, pin, gone, held)
     return new
@@ -284,7 +310,7 @@ def _build(active: Sequence[Record], present: Sequence[object]) -> list[TorchFun
     pinned = (*[record for record in active if record.kind == "default"][-1:], *scopes)
     if pinned:
         old = present[0] if present else None
-        stack.append(old if isinstance(old, Pin) and old.records == pinned else Pin(pinned))
+        stack.append(old if isinstance(old, Pin) and old.records == pinned else Pin.of(pinned))
 
     reusable = {n.record: n for e in present if isinstance(e, Fused) for n in e.chain()}
     masked_by = scopes[-1] if scopes else None

@@ -16,7 +16,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Suspension:
-    _found: Any = None
+    def __init__(self) -> None:
+        self._found: Any = None  # used only while Dynamo traces
 
     def _hides_mode(self, mode: object) -> bool:
         raise NotImplementedError
@@ -56,6 +57,7 @@ class suspend(_Suspension):
 
     @eager
     def __init__(self, *modes: Selector) -> None:
+        super().__init__()
         self._selectors = require_selectors(modes)
 
     def __repr__(self) -> str:

@@ -1,11 +1,14 @@
 """Passing a call on while Dynamo traces it."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from ._torch.dynamo import called_by_graph, constant, is_checkpoint
+from ._torch.dynamo import called_by_graph, constant, is_checkpoint, tracing
 from ._torch.overridable import reveal
 from ._torch.stack import pop, push
 
@@ -45,4 +48,18 @@ def forward(
         push(mode)  # the body may change the stack only if this frame already has
         pop()
         return func(with_mode, *args[1:], **kwargs)
+    return call(func, args, kwargs)
+
+
+@constant
+def _method_name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return name if isinstance(func, FunctionType) and getattr(Tensor, name, None) is func else ""
+
+
+def call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo records `x.unflatten(...)`, but looks into `Tensor.unflatten(x, ...)`, and fails."""
+    name = tracing() and _method_name(func)
+    if name and (type(args[0]) is Tensor or type(args[0]) is Parameter):
+        return getattr(args[0], name)(*args[1:], **kwargs)
     return func(*args, **kwargs)

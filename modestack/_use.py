@@ -103,12 +103,11 @@ class use:
     if none does. Scopes may be left in any order, and other threads do not see them.
     """
 
-    _found: Any = None
-
     @eager
     def __init__(self, *modes: TorchFunctionMode, below: Selector | None = None) -> None:
         self._loans = [_Loan(_require_mode(mode)) for mode in modes]
         self._below = require_selectors(() if below is None else (below,))
+        self._found: Any = None  # used only while Dynamo traces
 
     def _position(self, state: State) -> int:
         for record in state.active():

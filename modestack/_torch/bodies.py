@@ -7,14 +7,17 @@ So we run a copy of the function whose globals answer the question differently.
 
 import functools
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from . import private_names
+from .dynamo import precomputed, tracing
+from .schemas import aten
 
 with private_names():
+    from torch import _VF
     from torch._jit_internal import boolean_dispatched
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -39,15 +42,13 @@ def _module_with(module: ModuleType, replaced: Mapping[str, Any]) -> ModuleType:
     return stand_in
 
 
-def with_check(function: FunctionType, check: Callable[..., bool]) -> FunctionType | None:
-    """A copy of `function` that asks `check` instead of torch, or None if it never asks."""
+def _replacements(function: FunctionType, check: Callable[..., bool]) -> dict[str, Any]:
+    """The globals that make `function` ask `check` instead of torch. Empty if it never asks."""
     names = function.__code__.co_names
     checks = {name: check for name in _CHECKS if name in names}
-    if not checks:
-        return None
     overrides = _module_with(torch.overrides, checks)
     replaced: dict[str, Any] = {}
-    for name in names:
+    for name in names if checks else ():
         value = function.__globals__.get(name)
         if name in checks and value is not None:
             replaced[name] = check
@@ -55,9 +56,13 @@ def with_check(function: FunctionType, check: Callable[..., bool]) -> FunctionTy
             replaced[name] = overrides
         elif value is torch and "overrides" in names:
             replaced[name] = _module_with(torch, {"overrides": overrides})
-    if not replaced:
-        return None
-    return with_globals(function, _Globals(function.__globals__, replaced))
+    return replaced
+
+
+def with_check(function: FunctionType, check: Callable[..., bool]) -> FunctionType | None:
+    """A copy of `function` that asks `check` instead of torch, or None if it never asks."""
+    replaced = _replacements(function, check)
+    return with_globals(function, _Globals(function.__globals__, replaced)) if replaced else None
 
 
 def with_globals(function: FunctionType, namespace: dict[str, Any]) -> FunctionType:
@@ -80,10 +85,56 @@ def _no(*arguments: object) -> bool:
 
 
 @functools.lru_cache(maxsize=2048)
-def body(func: object) -> Callable[..., Any] | None:
-    """`func` without its hand-over to the modes, or None if it has no Python body to run."""
+def _eager_body(func: object) -> FunctionType | None:
     func = definition(func)
     # `Tensor.unflatten` calls its C++ namesake, which reports itself as `Tensor.unflatten` again.
     if not isinstance(func, FunctionType) or "super" in func.__code__.co_names:
         return None
     return with_check(func, _no)
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _operators_for_shadowed(function: FunctionType) -> dict[str, Any]:
+    """Dynamo does not know the builtin behind a Python function such as `torch.split`."""
+    names = _names(function.__code__)
+    shadowed = [n for n in names if isinstance(vars(torch).get(n), FunctionType) and aten(n)]
+    if "_VF" not in names or not shadowed:
+        return {}
+    builtins = _module_with(_VF, {name: aten(name) for name in shadowed})
+    return {"_VF": builtins, "torch": _module_with(torch, {"_VF": builtins})}
+
+
+def _inlined(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
+    """A copy that Dynamo looks into, with the private helpers that it calls.
+
+    Dynamo puts torch's own functions in the graph whole, which would hide their calls from modes.
+    It knows them by identity and by file, and it takes globals from the module that they name.
+    """
+    module = function.__globals__
+    namespace = {name: module[name] for name in _names(function.__code__) if name in module}
+    namespace.pop("__name__", None)
+    namespace["__builtins__"] = module["__builtins__"]
+    for name, value in namespace.items():
+        is_helper = isinstance(value, FunctionType) and value.__globals__ is module
+        if is_helper and name.startswith("_") and not set(_CHECKS) & _names(value.__code__):
+            namespace[name] = value if name in _names(value.__code__) else _inlined(value, {})
+    copy = with_globals(function, namespace | _operators_for_shadowed(function) | replaced)
+    copy.__code__ = copy.__code__.replace(co_filename=f"<copy of {function.__qualname__}>")
+    return copy
+
+
+@precomputed
+def _traced_body(func: Any) -> FunctionType | None:
+    copy = _eager_body(func)
+    if copy is None or "_VariableFunctions" in copy.__code__.co_names:  # unknown to Dynamo too
+        return None
+    return _inlined(definition(func), _replacements(definition(func), _no))
+
+
+def body(func: object) -> Callable[..., Any] | None:
+    """`func` without its hand-over to the modes, or None if it has no Python body to run."""
+    return _traced_body(func) if tracing() else _eager_body(func)

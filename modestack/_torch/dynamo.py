@@ -3,9 +3,10 @@
 Importing Dynamo takes a second, so nothing here does it before it must.
 """
 
+import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling as tracing
@@ -27,7 +28,9 @@ __all__ = [
     "eager",
     "eager_frame",
     "is_checkpoint",
+    "precomputed",
     "tracing",
+    "tracing_backward",
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -52,9 +55,34 @@ def eager_frame(function: _F) -> _F:
 
 
 def constant(function: _F) -> _F:
-    """Dynamo runs `function` while tracing and keeps its result, without looking inside."""
+    """Dynamo runs `function` instead of tracing it. The result must be a string or a bool."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+class _Results:
+    """What `precomputed` functions returned while Dynamo traced, where its guards can reach it."""
+
+
+_results = _Results()
+_result_names: dict[object, str] = {}
+
+
+def precomputed(function: _F) -> _F:
+    """As `constant`, for any result. `function` must be pure, and its arguments hashable."""
+
+    @constant
+    def store(*args: Any) -> str:
+        if (function, args) not in _result_names:
+            name = f"result_{len(_result_names)}"
+            setattr(_results, name, function(*args))
+            _result_names[function, args] = name
+        return _result_names[function, args]
+
+    def wrapper(*args: Any) -> Any:
+        return getattr(_results, store(*args)) if tracing() else function(*args)
+
+    return cast(_F, wrapper)
 
 
 def break_graph() -> None:
@@ -65,6 +93,12 @@ def break_graph() -> None:
 def is_checkpoint(func: object) -> bool:
     """Whether `func` is the operator that Dynamo puts in place of torch's `checkpoint`."""
     return isinstance(func, OperatorBase) and func.name() == "tag_activation_checkpoint"
+
+
+def tracing_backward() -> bool:
+    """Whether Dynamo is in an `autograd.Function`'s backward, which it traces with the modes on."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_name == "trace_backward_graph" for frame, _ in frames)
 
 
 # Frames of these packages, and generated code, may lie between a graph and the call that it makes.
@@ -78,17 +112,19 @@ def called_by_graph(frame: FrameType | None) -> bool:
 
     Graphs run with the modes still on, though what the modes did is already in the graph.
     """
-    foreign = 0
-    while frame is not None and foreign <= _HELPERS:
+    helpers = 0  # frames of the user's, which count only as parts of a mode that forwards the call
+    while frame is not None and helpers <= _HELPERS:
         name = frame.f_code.co_name
         module = frame.f_globals.get("__name__")
         if name == "__torch_function__":
-            foreign = 0
+            helpers = 0
+        elif module is not None and not module.startswith(_MACHINERY):
+            helpers += 1
+        elif helpers:
+            return False
         elif name == "_fn" and module == "torch._dynamo.eval_frame":
             reason = getattr(frame.f_locals.get("self"), "msg", None)
             if reason == "do not trace Dynamo-compiled graph":
-                return not foreign
-        elif module is not None and not module.startswith(_MACHINERY):
-            foreign += 1
+                return True
         frame = frame.f_back
     return False

@@ -11,13 +11,22 @@ import torch
 from . import private_names
 
 with private_names():
-    from torch._C import TensorBase, _dispatch_has_kernel, _fft, _linalg, _nn, _special
+    from torch._C import (
+        TensorBase,
+        _dispatch_has_kernel,
+        _fft,
+        _linalg,
+        _nested,
+        _nn,
+        _sparse,
+        _special,
+    )
     from torch._library.custom_ops import CustomOpDef
     from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 
 REQUIRED: Any = object()
 
-_BINDINGS = (torch, torch.Tensor, TensorBase, _nn, _linalg, _special, _fft)
+_BINDINGS = (torch, torch.Tensor, TensorBase, _nn, _linalg, _special, _fft, _sparse, _nested)
 _BUILTIN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 # Schemas store these defaults as the numbers of C++ enums.

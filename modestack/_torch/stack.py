@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from . import private_names
 
 with private_names():
-    from torch import _GLOBAL_DEVICE_CONTEXT
+    from torch import _GLOBAL_DEVICE_CONTEXT as record_of_default
     from torch._C import _get_default_device
     from torch._C import _get_function_stack_at as entry_at
     from torch._C import _is_torch_function_mode_enabled as modes_apply
@@ -34,6 +34,7 @@ __all__ = [
     "notes",
     "pop",
     "push",
+    "record_of_default",
     "recorded",
     "replace",
     "set_guarded_device",
@@ -55,11 +56,11 @@ def replace(new: Sequence[TorchFunctionMode]) -> None:
 
 def recorded() -> DeviceContext | None:
     """The context that `torch.set_default_device` will exit the next time this thread calls it."""
-    return _GLOBAL_DEVICE_CONTEXT.__dict__.get("device_context")
+    return getattr(record_of_default, "device_context", None)
 
 
 def set_recorded(context: DeviceContext | None) -> None:
-    _GLOBAL_DEVICE_CONTEXT.device_context = context
+    record_of_default.device_context = context
 
 
 def set_guarded_device(device: torch.device | None) -> None:

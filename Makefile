@@ -1,0 +1,44 @@
+# `make test TORCH=2.11.0` runs the suite on another release, in an environment of its own.
+PINNED := 2.13.0
+TORCH ?= $(PINNED)
+PYTHON ?= python3
+VENV := .venv$(if $(filter $(PINNED),$(TORCH)),,-$(TORCH))
+BIN := $(VENV)/bin
+# The simulated accelerator takes over torch.accelerator for good, so it gets its own process.
+SIM := tests/sim tests/testing/test_declared_capabilities.py --modestack-device=sim
+BENCHMARKS := dispatch fingerprint overlap sharded decoding building
+
+.PHONY: demo test test-full lint bench
+
+demo: $(VENV)/package
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q $(SIM)
+
+test-full: lint
+	$(BIN)/python -m pytest -q -m ""
+	$(BIN)/python -m pytest -q -m "" $(SIM)
+
+# Annotations differ between releases of torch, so types are checked against the pinned one.
+lint: $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+ifeq ($(TORCH),$(PINNED))
+	PYTHONPATH=stubs $(BIN)/mypy --strict
+endif
+
+bench: $(VENV)/tools
+	@for name in $(BENCHMARKS); do echo; $(BIN)/python -m benchmarks.$$name || exit; done
+
+# Torch goes first and alone: asked for by another package, pip would pick the newest release.
+$(VENV)/package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q torch==$(TORCH)
+	$(BIN)/python -m pip install -q torch==$(TORCH) numpy -e .
+	touch $@
+
+$(VENV)/tools: $(VENV)/package
+	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
+	touch $@
