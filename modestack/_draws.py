@@ -32,12 +32,13 @@ def draw_new(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -
 
 def _stranded(args: Args, kwargs: Kwargs) -> tuple[torch.device, Tensor] | None:
     """The generator's device and the first tensor that would refuse it, if there is one."""
-    values = (*args, *kwargs.values())
-    for generator in values:
-        if isinstance(generator, torch.Generator) and kwargs.get("device") is None:
-            for tensor in values:
-                if isinstance(tensor, Tensor) and refuses(tensor.device, generator):
-                    return generator.device, tensor
+    generator = kwargs.get("generator", args[-1] if len(args) > 1 else None)  # it always comes last
+    if generator is None or not isinstance(generator, torch.Generator):
+        return None
+    if kwargs.get("device") is None:
+        for tensor in (*args, *kwargs.values()):
+            if isinstance(tensor, Tensor) and refuses(tensor.device, generator):
+                return generator.device, tensor
     return None
 
 
@@ -79,7 +80,7 @@ def _fill(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> A
     stranded = _stranded(args, kwargs)
     if stranded is None:
         return func(*args, **kwargs)
-    target = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+    target = args[0] if args else kwargs["tensor" if "tensor" in kwargs else "input"]
     unread = None if func is torch.rrelu_ else 0 if args else "tensor"
     drawn = _call_on(stranded[0], func, args, kwargs, unread)
     with torch.set_grad_enabled(torch.is_grad_enabled() and func not in _INITIALISERS):
@@ -111,7 +112,7 @@ _SAMPLERS = (
     *PRIVATE_SAMPLERS,
 )
 
-DRAW_RULES = {
+DRAW_RULES: dict[Any, Callable[[Function, torch.device, Args, Kwargs], Any]] = {
     **dict.fromkeys(_FILLS, _fill),
     **dict.fromkeys(_SAMPLERS, sample),
     **dict.fromkeys((torch.rand_like, torch.randint_like, torch.randn_like), _sample_like),

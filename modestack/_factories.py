@@ -14,6 +14,8 @@ from ._torch.host import called_for_bookkeeping, pack_padded_sequence
 
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
 
+_CPU = torch.device("cpu")
+
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
@@ -27,21 +29,26 @@ def place(
         return func(*args, **kwargs)
     if kwargs.get("out") is not None:
         return sample(func, device, args, kwargs)
-    generator = kwargs.get("generator")
-    if isinstance(generator, torch.Generator) and refuses(device, generator):
-        return draw_new(func, device, args, kwargs)
-    is_unsaid = "device" not in kwargs and is_accelerator(device) and not tracing()
-    if is_unsaid and called_for_bookkeeping():
-        device = torch.device("cpu")
-    return func(*args, **{**kwargs, "device": device})
+    if "generator" in kwargs:
+        generator = kwargs["generator"]
+        if isinstance(generator, torch.Generator) and refuses(device, generator):
+            return draw_new(func, device, args, kwargs)
+    if "device" in kwargs:
+        return func(*args, **{**kwargs, "device": device})
+    # Cheapest first: reading `device.type` takes as long as looking for the caller.
+    if device != _CPU and not tracing() and called_for_bookkeeping() and is_accelerator(device):
+        device = _CPU
+    return func(*args, **kwargs, device=device)
 
 
 def _place_data(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """As `place`, for functions that are given their data. Some data cannot be moved."""
-    on_meta = any(isinstance(a, torch.Tensor) and a.is_meta for a in (*args, *kwargs.values()))
-    if on_meta or kwargs.get("copy") is False:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return func(*args, **kwargs)
+    if kwargs.get("copy") is False:
         return func(*args, **kwargs)
     return place(func, device, args, kwargs)
 

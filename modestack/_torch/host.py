@@ -1,5 +1,6 @@
 """Where torch's own code counts on a tensor being on the host."""
 
+import functools
 import multiprocessing
 import multiprocessing.util
 import sys
@@ -38,18 +39,24 @@ _BOOKKEEPERS = (
 
 def called_for_bookkeeping() -> bool:
     """Whether the call that has come down the stack to the present rule is a bookkeeper's."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)
     proceeding = False  # a handler of ours lies between its `proceed` and its mode
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name == "__torch_function__":
             proceeding = False
-        elif module.startswith("modestack._"):
+        elif (role := _role(frame.f_globals.get("__name__"))) == "ours":
             proceeding = True
         elif not proceeding:
-            return bool(module.startswith(_BOOKKEEPERS))
+            return role == "bookkeeper"
         frame = frame.f_back
     return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _role(module: str | None) -> str | None:
+    if str(module).startswith("modestack._"):
+        return "ours"
+    return "bookkeeper" if str(module).startswith(_BOOKKEEPERS) else None
 
 
 def at_worker_start(callback: Callable[[], None]) -> None:

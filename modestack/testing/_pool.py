@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-START_SECONDS = 300.0
+SESSION_SECONDS = 300.0  # for a rank's session to start, or to end
 # How long the other ranks may go on once one has failed or skipped. They are usually stuck in a
 # collective, but those that fail too are worth hearing.
 GRACE_SECONDS = 2.0
@@ -119,7 +119,7 @@ class Pool:
     def run(self, job: Job, timeout: float) -> list[Finding]:
         """Runs one test on every rank. No findings means that it passed on all."""
         if not self._started:
-            if findings := self._listen(START_SECONDS):
+            if findings := self._listen(SESSION_SECONDS):
                 return findings
             self._started = True
             self.output()  # pytest's banner
@@ -130,12 +130,14 @@ class Pool:
     def output(self) -> list[str]:
         return [rank.output() for rank in self._ranks]
 
-    def close(self) -> None:
+    def close(self) -> list[Finding]:
+        """Ends the ranks. Idle ones first tear down their wider fixtures, which may fail."""
         try:
-            if self.reusable:  # idle ranks still have their wider fixtures to tear down
-                for rank in self._ranks:
-                    rank.send(None)
-                self._listen(30.0)
+            if not self.reusable:
+                return []
+            for rank in self._ranks:
+                rank.send(None)
+            return self._listen(SESSION_SECONDS)
         finally:
             for rank in self._ranks:
                 rank.kill()

@@ -59,11 +59,18 @@ class Pools:
         while self._pools:
             self._pools.popitem()[1].close()
 
+    def _retire(self, size: int) -> None:
+        keys = [key for key in self._pools if key[0] == size]
+        if findings := [finding for key in keys for finding in self._pools.pop(key).close()]:
+            _report(findings, size)
+
     def _run(self, item: pytest.Function, ranks: Ranks, device_type: str) -> None:
         key = (ranks.n, device_type)
         if key not in self._pools:
             self._pools[key] = Pool(ranks.n, _launch(item, device_type))
         pool = self._pools[key]
+        if not _is_wanted_later(item, ranks.n):
+            item.addfinalizer(partial(self._retire, ranks.n))
         try:
             findings = pool.run(Job(item.nodeid, item.funcargs.get("tmp_path")), ranks.timeout)  # type: ignore[arg-type]
         finally:
@@ -74,6 +81,13 @@ class Pools:
                 self._pools.pop(key).close()
         if findings:
             _report(findings, ranks.n)
+
+
+def _is_wanted_later(item: pytest.Item, size: int) -> bool:
+    items = item.session.items
+    later = items[items.index(item) + 1 :] if item in items else []
+    markers = (other.get_closest_marker("ranks") for other in later)
+    return any(m and size in (*m.args[:1], m.kwargs.get("n")) for m in markers)
 
 
 def _launch(item: pytest.Item, device_type: str) -> Launch:

@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -62,8 +63,8 @@ class Worker:
             torch.accelerator.set_device_index(self.rank)
             native = dist.get_default_backend_for_device(device_type)
             backend = native if native == "gloo" else f"cpu:gloo,{device_type}:{native}"
-        store = dist.FileStore(str(self.folder / "store"), size)
-        dist.init_process_group(backend, store=store, rank=self.rank, world_size=size)
+        store = (self.folder / "store").as_uri()
+        dist.init_process_group(backend, store, rank=self.rank, world_size=size)
         session.config.stash[MESH] = init_device_mesh(device_type, (size,))
 
         # Ranks must agree on parameters drawn at import; after that they differ, as under torchrun.
@@ -88,7 +89,7 @@ class Worker:
             self.pipe.send(Done(reusable=dist.group.WORLD is world))
             self.job = self.pipe.recv()
             if self.job is None:
-                session._setupstate.teardown_exact(None)
+                self.tear_down(session, keeping=None)
                 self.pipe.send(Done(reusable=False))
                 return True
             self.run(session, self.job.nodeid)
@@ -100,8 +101,14 @@ class Worker:
             self.tell("failed", "\n".join([f"This rank did not collect {nodeid}.", *why]))
             return
         # The next test is unknown until it comes, so wider fixtures are kept until then.
-        session._setupstate.teardown_exact(item)
+        self.tear_down(session, keeping=item)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=cast(pytest.Item, item.parent))
+
+    def tear_down(self, session: pytest.Session, keeping: pytest.Item | None) -> None:
+        try:
+            session._setupstate.teardown_exact(keeping)
+        except (Exception, pytest.fail.Exception):
+            self.tell("failed", f"In a wider fixture's teardown:\n{traceback.format_exc()}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item) -> bool:

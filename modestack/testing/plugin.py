@@ -75,9 +75,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     ranks = _ranks.wanted_by(item)
     device_type = _device_type_for(item, ranks)
-    _admit(item, device_type)
     _capabilities.device_under_test = device_type
-    if ranks and _ranks.MESH not in item.config.stash:
+    if _ranks.MESH in item.config.stash:  # we are a rank: the parent has done the rest
+        return
+    _admit(item, device_type)
+    if ranks:
         if not _has_devices(device_type, ranks.n):
             pytest.skip(f"{ranks.n} ranks need {ranks.n} {device_type} devices")
         item.config.stash[_POOLS].take_over(item, ranks, device_type)

@@ -93,7 +93,7 @@ def test_distributions_follow_their_parameters(make, where, default):
                 expected = ask(reference, value.cpu())
             except NotImplementedError:
                 continue
-        actual = ask(distribution, value).cpu()
+        actual, expected = ask(distribution, value), expected.to(parameters.device)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
 
 
@@ -141,7 +141,7 @@ def saved_and_loaded(value, **options):
     file = io.BytesIO()
     torch.save(value, file, **options)
     file.seek(0)
-    return torch.load(file)
+    return torch.load(file, weights_only=False)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.skipif(not hasattr(torch, "sim"), reason="needs --modestack-device=sim")
 either_index = pytest.mark.parametrize("device", [0, 1], indirect=True)
@@ -157,6 +158,15 @@ def test_each_index_has_random_state_of_its_own():
     assert not torch.equal(F.dropout(ones), mask)
 
 
+@either_index
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpoint_replays_the_dropout_mask(use_reentrant, device):
+    x = torch.ones(64, device=device, requires_grad=True)
+    y = checkpoint(F.dropout, x, use_reentrant=use_reentrant)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
 def test_only_host_memory_can_be_pinned():
     assert torch.ones(1).pin_memory().is_pinned()
     assert not torch.ones(1).is_pinned()
@@ -179,6 +189,13 @@ def test_a_forked_child_cannot_use_it():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+def test_a_tensor_sent_to_a_forked_worker_ends_it_and_hangs_nothing():
+    indices = torch.arange(2, device="sim")
+    loader = torch.utils.data.DataLoader(range(2), sampler=indices, num_workers=1, timeout=60)
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        list(loader)
 
 
 def test_memory_goes_with_the_last_view():

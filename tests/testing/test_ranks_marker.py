@@ -54,6 +54,7 @@ def test_workers_are_reused_and_end_with_the_session(pytester, run_pytest):
 def shared():
     yield
     with open("torn-down", "a") as file: file.write("x")
+    assert dist.get_rank() == 0, "a fault in teardown"
 
 def test_first(shared): print("hello from", dist.get_rank())
 def test_skips(): pytest.skip("not today")
@@ -65,7 +66,8 @@ class Case(unittest.TestCase):
 """
     )
     result = run_pytest("-rA")
-    result.assert_outcomes(passed=3, skipped=1)
+    result.assert_outcomes(passed=3, skipped=1, errors=1)
+    result.stdout.fnmatch_lines(["rank 1 of 2 failed:", "*a fault in teardown*"])
     result.stdout.fnmatch_lines(["?rank 0? hello from 0", "?rank 1? hello from 1", "*not today"])
     assert len(pids(pytester)) == 2
     assert not alive(pids(pytester) - {os.getpid()})

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 
 from modestack._torch import private_names
 from modestack._torch.sim import runtime
@@ -123,6 +125,17 @@ def _cached_seed(device: torch.device, dtype: torch.dtype, inference: bool) -> T
     return Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=device)
 
 
+def _send(storage: UntypedStorage) -> Any:
+    """Sends a copy. torch's own attempt would fail in a queue's thread, and hang the receiver."""
+    if storage.device.type != "sim":
+        return reduce_storage(storage)
+    return _receive, (host_of(storage).clone(), storage.device)
+
+
+def _receive(host: UntypedStorage, device: torch.device) -> UntypedStorage:
+    return _storage_over(host, resolve(device))
+
+
 def take_over_storages() -> None:
     """A Python backend has no allocator, which `torch.load` and `deepcopy` would crash for."""
     base: Any = torch._C.StorageBase
@@ -150,3 +163,4 @@ def take_over_storages() -> None:
         "new": new_empty,
     }.items():
         setattr(UntypedStorage, name, method)
+    ForkingPickler.register(UntypedStorage, _send)

@@ -20,6 +20,7 @@ with private_names():
 _COUNT = 2
 _owner = os.getpid()
 _current = threading.local()
+_initialized = True  # or `checkpoint` would not replay the random state
 
 Where = torch.device | str | int | None
 
