@@ -7,10 +7,11 @@ from . import private_names
 with private_names():
     # Much cheaper than `suspend_all`, and tensor subclasses do not see the calls either.
     from torch._C import DisableTorchFunction as unobserved
+    from torch._C import _EnableTorchFunction as observed
     from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
     from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["has_values", "unobserved"]
+__all__ = ["has_values", "observed", "unobserved"]
 
 
 def has_values(tensor: Tensor) -> bool:

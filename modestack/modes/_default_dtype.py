@@ -1,5 +1,6 @@
 """`torch.set_default_dtype`, for one thread and one block."""
 
+import inspect
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
@@ -34,17 +35,18 @@ _SPARSE_FACTORIES = _functions(
 )
 # Given only integers, these return floats.
 _TO_FLOAT = _functions(
-    "acos acosh angle asin asinh atan atan2 atanh copysign corrcoef cos cosh cumulative_trapezoid "
+    "acos acosh angle asin asinh atan atan2 atanh copysign corrcoef cos cosh cov cumulative_trapezoid "
     "deg2rad digamma erf erfc erfinv exp exp2 expm1 i0 ldexp lgamma log log10 log1p log2 logit "
     "logsumexp mvlgamma polygamma rad2deg reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh "
     "trapezoid trapz xlogy Tensor.__rtruediv__"
 )
 _TO_FLOAT += [
-    getattr(module, name)
+    func
     for module in (torch.fft, torch.special)
-    for name in module.__all__
-    if name not in ("Tensor", "round", "softmax", "log_softmax")
-    and not name.endswith(("freq", "shift"))
+    for name, func in vars(module).items()
+    if inspect.isbuiltin(func)
+    and name not in ("round", "softmax", "log_softmax")
+    and not name.endswith(("freq", "shift", "docstr"))
 ]
 # Given integers and a Python float, so do these.
 _ARITHMETIC = _functions(
@@ -159,17 +161,15 @@ def _samples(data: Any) -> list[Any]:
     """Elements of `data`, with at least one of each type. No elements at all count as floats."""
     if not isinstance(data, list | tuple | range):
         return [data]
-    types = set(map(type, data))
-    if types <= {bool, int, float}:  # at C speed: lists of numbers may be long
-        return [0.0] if float in types or not types else []
+    if len(data) == 0:
+        return [0.0]
+    if not torch.compiler.is_compiling() and (types := set(map(type, data))) <= {bool, int, float}:
+        return [kind() for kind in types]  # at C speed: lists of numbers may be long
     return [sample for item in data for sample in _samples(item)]
 
 
 def _has_float(call: ms.Call) -> bool:
-    for value in (*call.args, *call.kwargs.values()):
-        if isinstance(value, _PYTHON_FLOATS):
-            return True
-    return False
+    return any(isinstance(v, _PYTHON_FLOATS) for v in (*call.args, *call.kwargs.values()))
 
 
 def _has_float_tensor(call: ms.Call) -> bool:

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 import modestack as ms
+from modestack._torch.dynamo import constant
 
 _hooks: list[RemovableHandle] = []
 
@@ -21,10 +22,7 @@ class MetaInit(ms.Mode):
     """
 
     def __init__(self) -> None:
-        # No mode sees `nn.Parameter(...)`, so a hook does the work. It asks the stack, and so does
-        # nothing wherever this mode is off.
-        if not _hooks:
-            _hooks.append(register_module_parameter_registration_hook(_on_registration))
+        _add_hook()
 
     def __repr__(self) -> str:
         return "MetaInit()"
@@ -39,6 +37,13 @@ class MetaInit(ms.Mode):
         if isinstance(target, nn.Parameter) and target.is_meta and isinstance(value, Tensor):
             return call.proceed(value=value.to("meta"))
         return call.proceed()
+
+
+@constant
+def _add_hook() -> None:
+    """No mode sees `nn.Parameter(...)`. The hook does nothing wherever `MetaInit` is off."""
+    if not _hooks:
+        _hooks.append(register_module_parameter_registration_hook(_on_registration))
 
 
 # For each outermost MetaInit, the meta twin of each real parameter that it has met.

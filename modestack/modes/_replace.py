@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import modestack as ms
+from modestack._torch.dynamo import constant
 from modestack.modes._describe import name_of
 
 
@@ -16,11 +17,18 @@ class Replace(ms.Mode):
     """
 
     descend = True
+    _has_handlers = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Handlers belong to classes, so there is a class for each set of functions.
+        if cls is Replace and args and isinstance(args[0], Mapping):
+            return object.__new__(_handling(cls, *args[0]))
+        return object.__new__(cls)
 
     def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
         if not isinstance(replacements, Mapping):
             raise TypeError(
-                f"Replace takes a dict, as in Replace({{F.relu: F.gelu}}), not {replacements!r}"
+                f"Replace takes a dict, as in Replace({{F.relu: F.silu}}), not {replacements!r}"
             )
         for func, replacement in replacements.items():
             if not callable(replacement):
@@ -28,21 +36,26 @@ class Replace(ms.Mode):
                     f"the replacement for {name_of(func)} is not a function: {replacement!r}"
                 )
         self._replacements = dict(replacements)
-        # Handlers belong to classes, so there is a class for each set of functions.
-        self.__class__ = _handling(type(self), frozenset(replacements))
+        if not self._has_handlers:  # a subclass names its functions only now
+            self.__class__ = _handling(type(self), *replacements)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(name_of, self._replacements))})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self).__base__, frozenset(self._replacements)), vars(self)
+        return _blank, (type(self).__base__, *self._replacements), vars(self)
 
     def cache_key(self) -> Hashable:
         return frozenset(self._replacements.items())
 
 
+@constant
+def _handling(base: type[Replace], *functions: Any) -> type[Replace]:
+    return _subclass(base, frozenset(functions))
+
+
 @functools.cache
-def _handling(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
+def _subclass(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
     """Equal instances get the same class, and so share compiled graphs."""
 
     def handler(func: Any) -> Callable[[Replace, ms.Call], Any]:
@@ -53,9 +66,10 @@ def _handling(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
         return replace
 
     handlers = {f"replace_{index}": handler(func) for index, func in enumerate(functions)}
-    return type(base.__name__, (base,), {"__module__": base.__module__, **handlers})
+    namespace = {"__module__": base.__module__, "_has_handlers": True, **handlers}
+    return type(base.__name__, (base,), namespace)
 
 
-def _blank(base: type[Replace], functions: frozenset[Any]) -> Replace:
+def _blank(base: type[Replace], *functions: Any) -> Replace:
     """For pickle, which cannot find a class like that by name."""
-    return object.__new__(_handling(base, functions))
+    return object.__new__(_handling(base, *functions))

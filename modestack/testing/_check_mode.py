@@ -1,0 +1,308 @@
+"""`check_mode`: tries a mode for the faults that hand-written modes usually have.
+
+It is told nothing about the mode. It compares the mode with itself: one spelling with another,
+compiled with eager, checkpointed with not.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import modestack as ms
+from modestack._torch.operators import TorchDispatchMode
+from modestack._torch.peeking import observed, unobserved
+from modestack._torch.stack import ThreadState, modes_apply
+from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same
+
+MakeMode = Callable[[], TorchFunctionMode]
+
+_CLOSELY = 8  # how many of the calls that the mode changes are compiled and checkpointed
+
+
+def check_mode(make_mode: MakeMode) -> None:
+    """Raises one `AssertionError`, with a sentence for each fault of the mode.
+
+    `make_mode` takes no arguments and returns a new mode: a class will often do. The mode is tried
+    with nothing else on, and the stack and the random state are left as they were.
+    """
+    if isinstance(make_mode, TorchFunctionMode) or not callable(make_mode):
+        raise TypeError(
+            f"check_mode needs a fresh mode for each trial, not {make_mode!r}: pass its class, or "
+            "a function such as `lambda: Scale(2)`"
+        )
+    with ms.suspend_all(), _keeping_random_state(), warnings.catch_warnings(action="ignore"):
+        mode = make_mode()
+        if not isinstance(mode, TorchFunctionMode):
+            raise TypeError(f"{make_mode!r} returned {mode!r}, which is not a TorchFunctionMode")
+        outcomes = {
+            form: _trial(_twice, make_mode, function_of(form))
+            for probe in probes()
+            for form in probe.forms
+        }
+        if all(isinstance(outcome, Exception) for outcome in outcomes.values()):
+            form, error = next(iter(outcomes.items()))
+            raise AssertionError(f"Every call fails under the mode: `{form}` {_says(error)}.")
+        chosen = _choose(outcomes)
+        found = [
+            _missed_spelling(outcomes),
+            _cut_off_layers(make_mode),
+            _changed_stack(make_mode),
+            _unlike_eager(make_mode, chosen),
+            _wrong_gradients(make_mode, chosen),
+        ]
+    if faults := [f"\n- {fault}" for fault in found if fault]:
+        count = "a fault" if len(faults) == 1 else f"{len(faults)} faults"
+        raise AssertionError(f"{type(mode).__name__} has {count}:{''.join(faults)}")
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    state = random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(state)
+
+
+def _trial(experiment: Callable[..., Any], *arguments: Any) -> Any:
+    """The result or the exception of a seeded run. What the mode does to the stack is undone."""
+    before = ThreadState.now()
+    torch.default_generator.manual_seed(0)
+    random.seed(0)
+    try:
+        with observed(), torch.enable_grad():
+            return experiment(*arguments)
+    except Exception as error:
+        return error
+    finally:
+        before.reinstate()
+
+
+def _twice(make_mode: Callable[[], Any], function: Callable[..., Any]) -> list[Any]:
+    """A mode with state may leave the first call alone."""
+    inputs = operands(), operands()
+    with make_mode():
+        return [function(**values) for values in inputs]
+
+
+@functools.cache
+def _plain(form: str) -> Any:
+    return _trial(_twice, contextlib.nullcontext, function_of(form))
+
+
+def _says(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"raises {type(error).__name__} ({first_line})"
+
+
+def _choose(outcomes: dict[str, Any]) -> list[str]:
+    """Expressions for the costly checks: some that the mode changes, and the commonest calls."""
+
+    def is_changed(probe: Probe) -> bool:
+        return any(not same(outcomes[form], _plain(probe.forms[0])) for form in probe.forms)
+
+    changed = list(itertools.islice(filter(is_changed, probes()), _CLOSELY))
+    forms = [form for probe in changed for form in probe.forms]
+    forms += [probe.forms[0] for probe in probes()[:COMMON]]
+    return [form for form in dict.fromkeys(forms) if not isinstance(outcomes[form], Exception)]
+
+
+def _missed_spelling(outcomes: dict[str, Any]) -> str | None:
+    for probe in probes():
+        first, *others = probe.forms
+        for other in others:
+            if same(outcomes[first], outcomes[other]):
+                continue
+            works, odd = first, other
+            if isinstance(outcomes[first], Exception) or (
+                same(outcomes[first], _plain(first)) and not isinstance(outcomes[other], Exception)
+            ):
+                works, odd = other, first
+            if isinstance(outcomes[odd], Exception):
+                what = f"{_says(outcomes[odd])}, unlike"
+            else:
+                what = "gives another result than"
+            return (
+                f"A spelling or keyword form is missed: `{odd}` {what} `{works}`; `@ms.handles` and "
+                "`call[name]` cover every form."
+            )
+    return None
+
+
+class _Below(TorchFunctionMode):
+    """A layer to put under the mode. With `failing`, it fails the calls that reach it."""
+
+    running = failing = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.failing:
+            raise RuntimeError("check_mode has made this call fail")
+        self.running = True
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self.running = False
+
+
+class _Kernels(TorchDispatchMode):
+    """Notes which operators run, and whether they came through `below`."""
+
+    def __init__(self, below: _Below) -> None:
+        super().__init__()
+        self.below = below
+        self.through: set[object] = set()
+        self.around: set[object] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        (self.through if self.below.running else self.around).add(func)
+        with unobserved():
+            return func(*args, **(kwargs or {}))
+
+
+def _kernels(make_mode: Callable[[], Any], form: str) -> _Kernels:
+    values, below, mode = operands(), _Below(), make_mode()
+    with below, mode, _Kernels(below) as kernels:
+        function_of(form)(**values)
+    return kernels  # type: ignore[no-any-return]
+
+
+def _cut_off_layers(make_mode: MakeMode) -> str | None:
+    # A mode may answer a call itself, or peek at values unseen. It may not do the work unseen.
+    for probe in probes():
+        seen = _trial(_kernels, make_mode, probe.forms[0])
+        if isinstance(seen, Exception) or not seen.around:
+            continue
+        work = _kernels(contextlib.nullcontext, probe.forms[0]).through
+        if (work - seen.through) & seen.around or (work and not seen.through):
+            return (
+                f"Lower layers are cut off: `{probe.forms[0]}` runs without reaching the modes "
+                "below, the default device among them; pass it on with `call.proceed()` or "
+                "`func(*args, **kwargs)`, with torch functions still enabled."
+            )
+    if _trial(_loses_default_device, make_mode) is True:
+        return "Lower layers are cut off: the default device no longer applies to `torch.ones(1)`."
+    return None
+
+
+def _loses_default_device(make_mode: MakeMode) -> bool:
+    asked = []
+
+    class Watch(ms.Mode):
+        @ms.handles(torch.ones)
+        def ones(self, call: ms.Call) -> Any:
+            asked.append(call["device"])
+            return call.proceed()
+
+    # The trial ends by putting the stack back, so a mode that damages it cannot hide the answer.
+    ms.set_default_device("meta")
+    Watch().__enter__()
+    make_mode().__enter__()
+    made = torch.ones(1)
+    return not made.is_meta and asked == [None]  # a mode may choose a device itself
+
+
+def _state() -> object:
+    return [id(layer.mode) for layer in ms.stack()], modes_apply()
+
+
+def _changed_stack(make_mode: MakeMode) -> str | None:
+    def after_block(error: Exception | None) -> bool:
+        _Below().__enter__()
+        before = _state()
+        with contextlib.suppress(Exception), make_mode():
+            if error is not None:
+                raise error
+        return _state() != before
+
+    def after_call(form: str) -> bool:
+        values, below = operands(), _Below()
+        below.__enter__()
+        outside = _state()
+        with contextlib.suppress(Exception), make_mode():
+            inside, below.failing = _state(), True
+            with contextlib.suppress(Exception):
+                function_of(form)(**values)
+            below.failing = False
+            if _state() != inside:
+                return True
+        return _state() != outside
+
+    advice = "undo each change in a `finally`, or use `with`"
+    if _trial(after_block, None) is True:
+        return f"The stack is left changed when the mode's block ends; {advice}."
+    if _trial(after_block, RuntimeError("check_mode has raised this")) is True:
+        return f"The stack is left changed after an exception in the mode's block; {advice}."
+    for probe in probes():
+        if _trial(after_call, probe.forms[0]) is True:
+            return f"The stack is left changed after an exception in `{probe.forms[0]}`; {advice}."
+    return None
+
+
+def _unlike_eager(make_mode: MakeMode, forms: list[str]) -> str | None:
+    # Torch 2.11 compiles these without asking any mode, which no mode can help.
+    forms = [form for form in forms if not form.startswith(("torch.tensor", "torch.as_tensor"))]
+    source = f"[{', '.join(forms)}]"
+
+    def compiled(make: Callable[[], Any]) -> Any:
+        return _trial(_twice, make, torch.compile(function_of(source), backend="aot_eager"))
+
+    expected = _trial(_twice, make_mode, function_of(source))
+    if isinstance(expected, Exception):
+        return None
+    actual = compiled(make_mode)
+    if isinstance(actual, Exception):
+        if isinstance(compiled(contextlib.nullcontext), Exception):
+            return None
+        return f"Compiled results are unlike eager ones: torch.compile {_says(actual)}."
+    for index, form in enumerate(forms):
+        if not same([run[index] for run in actual], [run[index] for run in expected]):
+            return (
+                f"Compiled results are unlike eager ones: `{form}` gives another result under "
+                "torch.compile, which traces a handler once and may show it the graph's own calls."
+            )
+    return None
+
+
+def _gradients(make_mode: MakeMode, form: str, runner: Any, backward_inside: bool) -> Any:
+    values, function = operands(), function_of(form)
+    x, y = values["x"].requires_grad_(), values["y"].requires_grad_()
+
+    def loss(x: Tensor, y: Tensor) -> Any:
+        # Backward needs the result itself here, so a recompute that differs shows.
+        return (function(x, y, values["n"]) ** 2).sum() * x.sum()
+
+    with make_mode():
+        result = runner(loss, x, y)
+        if backward_inside:
+            result.backward()
+    if not backward_inside:
+        result.backward()
+    return x.grad, y.grad
+
+
+def _wrong_gradients(make_mode: MakeMode, forms: list[str]) -> str | None:
+    for form, inside in itertools.product(forms, (True, False)):
+        expected = _trial(_gradients, make_mode, form, operator.call, inside)
+        if isinstance(expected, Exception):
+            continue
+        for reentrant in (False, True):
+            runner = functools.partial(ms.checkpoint, use_reentrant=reentrant)
+            actual = _trial(_gradients, make_mode, form, runner, inside)
+            if not same(actual, expected):
+                what = _says(actual) if isinstance(actual, Exception) else "gets other gradients"
+                return (
+                    f"Gradients are wrong under checkpoint: `{form}` {what} when it is recomputed "
+                    f"{'inside' if inside else 'after'} the mode's block; the mode must treat a "
+                    "call the same way the second time."
+                )
+    return None

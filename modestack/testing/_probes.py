@@ -1,0 +1,159 @@
+"""The calls that `check_mode` tries, each in all the ways to write it.
+
+Candidates come from torch's namespaces and schemas. Those that plain torch runs, and that give one
+result, are kept, so no list here needs to know what a release of torch accepts.
+"""
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modestack._torch import schemas
+
+# Functions that modes often handle come first, for the checks that have time for only a few.
+_COMMON = "relu add mul matmul mm sub div sin exp tanh sigmoid softmax sum mean"
+_WITH_ARGUMENTS = """
+    F.linear x, y, y[0]
+    torch.ones (2, 3)
+    torch.zeros (2, 3)
+    F.gelu x
+    F.silu x
+    F.dropout x, 0.5
+    F.layer_norm x, (3,)
+    F.scaled_dot_product_attention x[None], y[None], y[None]
+    torch.randn (2, 3)
+    torch.rand (2, 3)
+    torch.full (2, 3), 0.5
+    torch.eye 3
+    torch.arange 3.0
+    torch.linspace 0, 1, 3
+    torch.tensor [0.5, 1.5]
+    torch.as_tensor [0.5, 1.5]
+    torch.ones_like x
+    torch.zeros_like x
+    torch.cat [x, y], 1
+    torch.stack [x, y], 1
+    F.leaky_relu x
+    F.elu x
+    F.softplus x
+    F.normalize x
+    F.rms_norm x, (3,)
+    F.group_norm x, 1
+    F.batch_norm x, y[0], y[1].abs()
+    F.embedding n, x
+    F.cross_entropy x, n
+    F.mse_loss x, y
+    F.pad x, (1, 1)
+    F.conv1d x[None], y[None]
+    F.conv2d x[None, None], y[None, None]
+    F.max_pool2d x[None], 2
+    F.avg_pool2d x[None], 2
+    F.interpolate x[None], 6
+"""
+COMMON = len(_COMMON.split()) + 3  # how many probes to try even if the mode seems to ignore them
+# For the functions that are also methods: the first of these that works.
+_GUESSES = ("x", "x, y", "x, 1", "x, 0, 1", "x, y, y", "x[None], y[None]", "x, (9,)")
+_OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Expressions that mean the same, and the result that plain torch gives for them."""
+
+    forms: tuple[str, ...]
+    result: Any
+
+
+def operands() -> dict[str, Any]:
+    """Fresh values for the names that the expressions use."""
+    x = torch.tensor([[0.9, -0.4, 0.2], [-0.7, 0.8, 0.3], [0.1, 0.5, -0.6]])
+    y = torch.tensor([[2.0, 1.0, -1.0], [3.0, -2.0, 1.0], [-1.0, 2.0, 4.0]])
+    return {"x": x, "y": y, "n": torch.tensor([2, 0, 1])}
+
+
+def function_of(source: str) -> Any:
+    """A new function each time, so that `torch.compile` has nothing cached for it."""
+    return eval(f"lambda x, y, n: {source}", {"torch": torch, "F": F, "__name__": "probe"})
+
+
+def same(first: Any, second: Any) -> bool:
+    if isinstance(first, Exception) or isinstance(second, Exception):
+        return type(first) is type(second)
+    try:
+        torch.testing.assert_close(first, second, equal_nan=True)
+    except AssertionError:
+        return False
+    except TypeError:  # not tensors or numbers
+        return repr(first) == repr(second)
+    return True
+
+
+def _keywords(func: Any) -> Iterator[list[str]]:
+    if inspect.isfunction(func):
+        yield list(inspect.signature(func).parameters)
+    yield ["data"]
+    for schema in schemas.schemas(schemas.aten(func.__name__)):
+        yield [{"self": "input"}.get(a.name, a.name) for a in schema if not a.keyword_only]
+
+
+def _ways_to_call(prefix: str, name: str, arguments: list[str]) -> Iterator[str]:
+    """By position, by keyword, and with only the first argument by position."""
+    if prefix == "Tensor":
+        callee, first = f"{arguments[0]}.{name}", 1
+    else:
+        callee, first = f"{prefix}.{name}", 0
+    yield f"{callee}({', '.join(arguments[first:])})"
+    for names in _keywords(getattr({"torch": torch, "F": F, "Tensor": Tensor}[prefix], name)):
+        if len(names) >= len(arguments):
+            named = [f"{key}={value}" for key, value in zip(names, arguments, strict=False)]
+            yield f"{callee}({', '.join(named[first:])})"
+            yield f"{callee}({', '.join([*arguments[first:1], *named[1:]])})"
+
+
+def _probe(prefixes: list[str], name: str, source: str) -> Probe | None:
+    call: Any = ast.parse(f"f({source})", mode="eval").body
+    arguments = list(map(ast.unparse, call.args))
+    forms = [form for prefix in prefixes for form in _ways_to_call(prefix, name, arguments)]
+    if name in _OPERATORS:
+        forms.append(f" {_OPERATORS[name]} ".join(arguments))
+    results = {}
+    for form in dict.fromkeys(forms):
+        torch.default_generator.manual_seed(0)
+        try:
+            results[form] = function_of(form)(**operands())
+        except Exception:
+            if not results:
+                return None
+    expected = results[forms[0]]
+    return Probe(tuple(form for form in results if same(results[form], expected)), expected)
+
+
+def _method_probe(name: str) -> Probe | None:
+    prefixes = ["torch", "Tensor", *(["F"] if hasattr(F, name) else [])]
+    return next(filter(None, (_probe(prefixes, name, guess) for guess in _GUESSES)), None)
+
+
+@functools.cache
+def probes() -> list[Probe]:
+    common = _COMMON.split()
+    found = [_method_probe(name) for name in common]
+    for line in _WITH_ARGUMENTS.strip().splitlines():
+        function, source = line.split(maxsplit=1)
+        prefix, name = function.split(".")
+        found.append(_probe([prefix], name, source))
+    for name in dir(Tensor):
+        is_public = not name.startswith("_") and not name.endswith("_")
+        is_both = callable(vars(torch).get(name)) and callable(getattr(Tensor, name))
+        if is_public and is_both and name not in common and schemas.aten(name):
+            found.append(_method_probe(name))
+    return [probe for probe in found if probe is not None]
