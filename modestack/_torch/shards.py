@@ -1,7 +1,8 @@
 """DTensor's insides, without the cost of `from_local` and `to_local`, and autograd's ordering."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,20 @@ with private_names():
 
 Spec = DTensorSpec
 without_dispatch_modes = _disable_current_modes
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def unseen(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Hides a function's torch calls from function modes. Even `x.shape` costs a hop otherwise."""
+
+    @functools.wraps(function)
+    def hidden(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return hidden
 
 
 def make_spec(

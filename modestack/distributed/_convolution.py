@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from modestack._torch.shards import unseen
+from modestack._torch.stack import DeviceContext, entries
 from modestack.distributed._gradients import replicated
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, memory_order, to_local
-from modestack.distributed._overlap import Geometry, Overlapped
+from modestack.distributed._lean import Geometry, LeanConvolution
 from modestack.distributed._rehearsal import per_dim, planned, result_shape
 from modestack.distributed._stencil import Reach, Stencil, sliding
 
@@ -37,18 +40,28 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     layout = _input_layout(*operands)
     if layout is None or (plan := planned(_plan, call, layout, operands, transposed)) is None:
         return NotImplemented
-    stencil, overlapped = plan
-    local = to_local(x, layout)
-    weight, bias = replicated(layout.all_groups, weight, bias)
-    if x.dtype != stencil.dtype or weight.dtype != stencil.dtype:
-        # Autocast does not reach a backward of ours. Casting first also halves the halos.
-        local, weight = local.to(stencil.dtype), weight.to(stencil.dtype)
-    bias = None if bias is None else bias.to(stencil.dtype)
-    # Another mode that takes this function must see one call, on a shard with its halo.
-    if overlapped is None or not all(isinstance(x.mode, MeshMode) for x in ms.explain(call.func)):
+    stencil, lean = plan
+    operands = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
+    # Autocast does not reach a backward of ours. Casting first also halves the halos.
+    local, weight, bias = _cast(operands, stencil.dtype)
+    if lean is None or _is_watched(call, weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     others = stencil.cuts[:-1]
-    return stencil.crop(overlapped.convolve(stencil.window(local, others), weight, bias), others)
+    return stencil.crop(lean.convolve(stencil.window(local, others), weight, bias), others)
+
+
+@unseen
+def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
+    return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors]
+
+
+def _is_watched(call: ms.Call, *parameters: Tensor | None) -> bool:
+    """Another mode, or a subclass, that takes this function must see it called once."""
+    if any(p is not None and type(p) not in (Tensor, torch.nn.Parameter) for p in parameters):
+        return True
+    if all(isinstance(entry, DeviceContext) for entry in entries()):  # far quicker than `explain`
+        return False
+    return not all(isinstance(layer.mode, MeshMode) for layer in ms.explain(call.func))
 
 
 def _input_layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> Layout | None:
@@ -63,7 +76,7 @@ def _input_layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> Layout | No
 
 def _plan(
     call: ms.Call, layout: Layout, transposed: bool
-) -> tuple[Stencil, Overlapped | None] | None:
+) -> tuple[Stencil, LeanConvolution | None] | None:
     kernel = call["weight"].shape[2:]
     count = len(kernel)
     shape = result_shape(call, layout.shape, count)
@@ -84,7 +97,7 @@ def _plan(
     if transposed or lopsided or channels == 0:
         return stencil, None
     geometry = Geometry(stride, padding, dilation, False, [0] * count, call["groups"])
-    return stencil, Overlapped.plan(stencil, reaches, geometry)
+    return stencil, LeanConvolution.plan(stencil, reaches, geometry)
 
 
 def _spreading(kernel: int, stride: int, padding: int, dilation: int) -> Reach:

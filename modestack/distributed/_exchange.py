@@ -72,25 +72,29 @@ class Exchange:
 
         return add_to
 
-    def put_own(self, out: Tensor, window: range, local: Tensor) -> None:
-        """Copies what this rank holds of `window` into `out`."""
+    def assemble(
+        self, window: range, local: Tensor, halos: Sequence[Tensor], fill: complex = 0
+    ) -> Tensor:
+        """The indices `window` of the whole, with `fill` wherever this rank has no need of them."""
+        out, need = self.blank(local, len(window)), overlap(self.need, window) or window[:0]
+        for gap in (range(window.start, need.start), range(need.stop, window.stop)):
+            if gap:
+                section(out, self.dim, gap, window.start).fill_(fill)
         for piece, source in self.own:
-            self._put(out, window, section(local, self.dim, source, self.held.start), piece)
-
-    def put_halos(self, out: Tensor, window: range, halos: Sequence[Tensor]) -> None:
-        """Copies what the other ranks sent of `window` into `out`."""
+            self._put(out, window, local, piece, self.held.start + piece.start - source.start)
         for (_, piece), halo in zip(self.receives, halos, strict=True):
-            self._put(out, window, halo, piece)
+            self._put(out, window, halo, piece, piece.start)
+        return out
 
     def blank(self, like: Tensor, length: int) -> Tensor:
         """An unfilled tensor with the memory order of `like`, and another length along the dim."""
         shape = self._shape(like, length)
         return like.new_empty_strided(shape, dense_stride(shape, memory_order(like.stride())))
 
-    def _put(self, out: Tensor, window: range, values: Tensor, piece: range) -> None:
+    def _put(self, out: Tensor, window: range, values: Tensor, piece: range, origin: int) -> None:
         if shared := overlap(window, piece):
             target = section(out, self.dim, shared, window.start)
-            target.copy_(section(values, self.dim, shared, piece.start))
+            target.copy_(section(values, self.dim, shared, origin))
 
     def _shape(self, like: Tensor, length: int) -> list[int]:
         return [length if dim == self.dim else size for dim, size in enumerate(like.shape)]
@@ -124,7 +128,7 @@ class Exchange:
 
 
 def fetch(local: Tensor, exchange: Exchange, window: range, fill: complex = 0) -> Tensor:
-    """The indices `window` of the whole, with `fill` wherever this rank has no need of them."""
+    """Exchanges halos and assembles the window, differentiably."""
     return cast(Tensor, _Fetch.apply(local, exchange, window, fill))
 
 
@@ -139,15 +143,7 @@ class _Fetch(torch.autograd.Function):
         ctx: Any, local: Tensor, exchange: Exchange, window: range, fill: complex
     ) -> Tensor:
         ctx.geometry = exchange, window
-        wait = exchange.start(local)
-        out = exchange.blank(local, len(window))
-        need = exchange.need or window[:0]
-        for gap in (range(window.start, need.start), range(need.stop, window.stop)):
-            if gap:
-                section(out, exchange.dim, gap, window.start).fill_(fill)
-        exchange.put_own(out, window, local)
-        exchange.put_halos(out, window, wait())
-        return out
+        return exchange.assemble(window, local, exchange.start(local)(), fill)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

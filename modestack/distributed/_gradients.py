@@ -27,6 +27,7 @@ Groups = tuple[dist.ProcessGroup, ...]
 _BATCH_BYTES = 25 * 2**20
 
 
+@shards.unseen
 def replicated(groups: Groups, *tensors: Tensor | None) -> tuple[Any, ...]:
     """`tensors`, ready for work that the ranks of `groups` divide among themselves.
 
@@ -91,6 +92,7 @@ class _Batch:
             self._reduce()
         return self.sums.pop(use)
 
+    @shards.unseen
     def _reduce(self) -> None:
         messages: dict[tuple[Groups, torch.dtype, torch.device], list[tuple[_Use, int]]] = {}
         for use, grads in self.terms.items():

@@ -202,6 +202,7 @@ def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(stride)
 
 
+@shards.unseen
 def to_local(tensor: Tensor, layout: Layout, grad_layout: Layout | None = None) -> Tensor:
     """This rank's part of `tensor` under `layout`, redistributing if it is placed otherwise.
 
@@ -209,15 +210,20 @@ def to_local(tensor: Tensor, layout: Layout, grad_layout: Layout | None = None) 
     the ranks' gradients of the result make up a whole; by default, as `layout.plain`. The result
     may share memory with `tensor`.
     """
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return layout.unwrap(tensor)
     return cast(Tensor, _ToLocal.apply(tensor, layout, grad_layout or layout.plain))
 
 
+@shards.unseen
 def from_local(local: Tensor, layout: Layout, grad_layout: Layout | None = None) -> DTensor:
     """The DTensor whose part on this rank is `local`, with which it may share memory.
 
     Its gradient, wherever it arrives, is redistributed to `grad_layout`; by default to
     `layout.plain`, so that each term of a `Partial` sum gets the whole gradient.
     """
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return layout.wrap(local.detach())
     return cast(DTensor, _FromLocal.apply(local, layout, grad_layout or layout.plain))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch.shards import without_dispatch_modes
+from modestack._torch.shards import unseen, without_dispatch_modes
 from modestack.distributed._layout import Layout, dense_stride, memory_order
 
 Plan = TypeVar("Plan")
@@ -25,19 +25,7 @@ def planned(
     make: Callable[..., Plan], call: ms.Call, layout: Layout, operands: Sequence[Any], *more: Any
 ) -> Plan:
     """`make(call, layout, *more)`, remembered for calls that differ only in `operands`' values."""
-
-    def frozen(value: Any) -> Hashable:
-        if isinstance(value, Tensor) and any(value is operand for operand in operands):
-            return value.shape, value.stride(), value.dtype, value.device
-        if isinstance(value, tuple | list):
-            return tuple(map(frozen, value))
-        # The type counts, since torch accepts a stride of 1 and refuses one of 1.0.
-        return type(value), frozen(value.tolist()) if hasattr(value, "tolist") else value
-
-    device = layout.mesh.device_type
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    arguments = frozen(call.args), tuple(call.kwargs), frozen(tuple(call.kwargs.values()))
-    key = make, more, call.func, layout, autocast, arguments
+    key = make, more, layout, _signature(call, operands, layout.mesh.device_type)
     try:
         return cast(Plan, _plans[key])
     except KeyError:
@@ -50,6 +38,22 @@ def planned(
             del _plans[next(iter(_plans))]
         _plans[key] = plan
     return plan
+
+
+@unseen
+def _signature(call: ms.Call, operands: Sequence[Any], device: str) -> Hashable:
+    def frozen(value: Any) -> Hashable:
+        if type(value) is int or value is None:
+            return value
+        if isinstance(value, tuple | list):
+            return tuple(map(frozen, value))
+        if id(value) in map(id, operands):
+            return value.shape, value.stride(), value.dtype, value.device
+        # The type counts, since torch accepts a stride of 1 and refuses one of 1.0.
+        return type(value), frozen(value.tolist()) if hasattr(value, "tolist") else value
+
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    return call.func, autocast, frozen(call.args), frozen(tuple(call.kwargs.items()))
 
 
 def rehearse(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
+from modestack.distributed import _lean, _rehearsal
 
 on_2_3_and_4_ranks = pytest.mark.parametrize(
     "ranks", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3, 4)]
@@ -22,6 +23,12 @@ on_2_3_and_4_ranks = pytest.mark.parametrize(
 def randn(*shape, seed=0, dtype=torch.float64):
     generator = torch.Generator().manual_seed(seed + math.prod(shape))
     return torch.randn(shape, generator=generator, dtype=dtype)
+
+
+def treat_shards_as_large(monkeypatch):
+    """Makes these small shards take the way of large ones, which are convolved in place."""
+    monkeypatch.setattr(_lean, "_IN_PLACE_FROM", 1)
+    monkeypatch.setattr(_rehearsal, "_plans", {})
 
 
 @functools.cache

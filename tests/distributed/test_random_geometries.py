@@ -5,14 +5,21 @@ from functools import partial
 
 import pytest
 import torch.nn.functional as F
-from spatial_checks import check_or_refuse, described, grid, on_2_3_and_4_ranks, randn
+from spatial_checks import (
+    check_or_refuse,
+    described,
+    grid,
+    on_2_3_and_4_ranks,
+    randn,
+    treat_shards_as_large,
+)
 
 
 def ints(rng, count, low, high):
     return [rng.randint(low, high) for _ in range(count)]
 
 
-def convolution(rng, shape, count, transposed=False):
+def convolution(rng, shape, count, transposed=False, centred=0.3):
     channels = shape[-count - 1]
     groups = rng.choice([1, channels])
     kernel, dilation = ints(rng, count, 1, 5), rng.choices([1, 1, 2, 3], k=count)
@@ -29,7 +36,7 @@ def convolution(rng, shape, count, transposed=False):
             rng.randrange(max(pair)) for pair in zip(options["stride"], dilation, strict=True)
         ]
         weight = (channels, outputs // groups, *kernel)
-    elif rng.random() < 0.4:
+    elif rng.random() < centred:
         options["padding"] = [d * (k - 1) // 2 for k, d in zip(kernel, dilation, strict=True)]
     elif rng.random() < 0.3:
         options.update(padding="same", stride=1)
@@ -37,6 +44,10 @@ def convolution(rng, shape, count, transposed=False):
     params = [randn(*weight), randn(outputs)][: rng.randint(1, 2)]
     # A halo is one range, so it includes what a dilation or a long stride steps over.
     return fn, params, {"slack": 2 * max(kernel) * (max(dilation) - 1) + 2 * (min(kernel) < 3)}
+
+
+def convolution_in_place(rng, shape, count):
+    return convolution(rng, shape, count, centred=1)
 
 
 def transposed_convolution(rng, shape, count):
@@ -102,7 +113,15 @@ def adaptive_pooling(rng, shape, count):
     return partial(pool, output_size=size, return_indices=True), [], {"slack": 0}
 
 
-KINDS = [convolution, transposed_convolution, pooling, padding, interpolation, adaptive_pooling]
+CONVOLUTIONS = [convolution, convolution_in_place, transposed_convolution]
+KINDS = [*CONVOLUTIONS, pooling, padding, interpolation, adaptive_pooling]
+
+
+@pytest.fixture(params=KINDS)
+def kind(request, monkeypatch):
+    if request.param is convolution_in_place:
+        treat_shards_as_large(monkeypatch)
+    return request.param
 
 
 def sweep(mesh, kind, seeds):
@@ -117,7 +136,7 @@ def sweep(mesh, kind, seeds):
             x = x.round()  # ties
         if batched and count > 1 and rng.random() < 0.3:
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        leading = range(batched if kind in (convolution, transposed_convolution) else 1 + batched)
+        leading = range(batched if kind in CONVOLUTIONS else 1 + batched)
         choices = [*leading, *3 * [*range(-count, 0)], *[None] * (mesh.ndim - 1)]
         dims = tuple(rng.choices(choices, k=mesh.ndim))
         fn, params, options = kind(rng, shape, count)
@@ -129,13 +148,11 @@ def sweep(mesh, kind, seeds):
 
 
 @on_2_3_and_4_ranks
-@pytest.mark.parametrize("kind", KINDS)
 def test_random_geometries_equal_one_process(ms_mesh, ranks, kind):
     sweep(ms_mesh, kind, range(12))
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("kind", KINDS)
 def test_random_geometries_on_a_grid_equal_one_process(kind):
     sweep(grid(), kind, range(12))
 
@@ -144,7 +161,6 @@ def test_random_geometries_on_a_grid_equal_one_process(kind):
 @pytest.mark.parametrize(
     "ranks", [pytest.param(n, marks=pytest.mark.ranks(n, timeout=500)) for n in (2, 3, 4)]
 )
-@pytest.mark.parametrize("kind", KINDS)
 def test_many_more_geometries_equal_one_process(ms_mesh, ranks, kind):
     sweep(ms_mesh, kind, range(12, 200))
     if ranks == 4:

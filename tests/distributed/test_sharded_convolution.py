@@ -8,7 +8,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from spatial_checks import assert_same, check, check_or_refuse, grid, on_2_3_and_4_ranks, randn
+from spatial_checks import (
+    assert_same,
+    check,
+    check_or_refuse,
+    grid,
+    on_2_3_and_4_ranks,
+    randn,
+    treat_shards_as_large,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
@@ -49,6 +57,12 @@ MODULES = {
 }
 
 
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    if request.param == "large":
+        treat_shards_as_large(monkeypatch)
+
+
 def as_function(module):
     names = [name for name, _ in module.named_parameters()]
 
@@ -70,7 +84,7 @@ def test_modules_equal_one_process(ms_mesh, ranks, case):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("dims", [(0, 3), (2, 3), (3, 2), (3, 3), (None, 3)], ids=str)
 @pytest.mark.parametrize("shape", [(2, 2, 8, 8), (1, 2, 5, 3)], ids=str)
-def test_a_grid_equals_one_process(dims, shape):
+def test_a_grid_equals_one_process(any_size, dims, shape):
     check(grid(), dims, partial(F.conv2d, padding=1), randn(*shape), WEIGHT, BIAS)
 
 
@@ -80,6 +94,18 @@ def test_each_sub_mesh_works_on_its_own_data(name):
     mesh = grid()[name]
     x = randn(2, 2, 4, 9, seed=int(mesh.mesh[0]))
     check(mesh, -1, partial(F.conv2d, padding=1), x, WEIGHT, BIAS, slack=0)
+
+
+@pytest.mark.ranks(3)
+def test_a_large_shard_is_convolved_where_it_lies(ms_mesh):
+    x, weight = randn(1, 2, 256, 1537), WEIGHT.clone().requires_grad_()
+    check(ms_mesh, -1, partial(F.conv2d, padding=1), x, weight, BIAS, twice=False)
+    with on_mesh(ms_mesh):
+        sharded = shard(x, -1)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            F.conv2d(sharded, weight, padding=1)
+    widths = {e.input_shapes[0][-1] for e in profile.events() if e.name == "aten::convolution"}
+    assert widths == {3, sharded.to_local().shape[-1]}
 
 
 PLAIN = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1)
@@ -149,7 +175,7 @@ def trains_as_one_process(mesh, run, model, x, **tolerances):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("width", [4, 12])  # 4 leaves a rank with nothing
-def test_checkpoint_gives_the_same_gradients(ms_mesh, reentrant, width):
+def test_checkpoint_gives_the_same_gradients(ms_mesh, any_size, reentrant, width):
     def run(model, x):
         for segment in (model[:2], model[2], model[3], model[4], model[5:]):
             x = ms.checkpoint(segment, x, use_reentrant=reentrant)
@@ -167,7 +193,7 @@ def test_a_compiled_model_gives_the_same_gradients(ms_mesh):
 
 
 @pytest.mark.ranks(2)
-def test_autocast_gives_the_same_dtypes_and_values(ms_mesh):
+def test_autocast_gives_the_same_dtypes_and_values(ms_mesh, any_size):
     def run(model, x):
         with torch.autocast("cpu", torch.bfloat16):
             return model(x)
@@ -176,7 +202,7 @@ def test_autocast_gives_the_same_dtypes_and_values(ms_mesh):
 
 
 @pytest.mark.ranks(3)
-def test_a_gradient_penalty_equals_one_process(ms_mesh):
+def test_a_gradient_penalty_equals_one_process(ms_mesh, any_size):
     def run(model, x):
         out = model(x).tanh()
         return torch.autograd.grad(out.sum(), x, create_graph=True)[0]
@@ -195,7 +221,7 @@ def test_a_plan_made_in_inference_mode_serves_for_training(ms_mesh):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("frozen", ["0.weight", "0.bias", "0."])
-def test_frozen_parameters_get_no_gradient(ms_mesh, frozen):
+def test_frozen_parameters_get_no_gradient(ms_mesh, any_size, frozen):
     model = network()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not name.startswith(frozen))
@@ -205,7 +231,7 @@ def test_frozen_parameters_get_no_gradient(ms_mesh, frozen):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("last", ["input", "weight"])
 @pytest.mark.parametrize("padding", [0, 1])
-def test_channels_last_carries_over(ms_mesh, last, padding):
+def test_channels_last_carries_over(ms_mesh, any_size, last, padding):
     operands = {"input": X.float(), "weight": WEIGHT.float()}
     operands[last] = operands[last].contiguous(memory_format=torch.channels_last)
     x, weight = operands.values()
@@ -284,7 +310,7 @@ def test_another_mode_applies_once_above_or_below(ms_mesh, below):
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_keeps_half_the_activations_and_reduces_once(ms_mesh):
+def test_a_rank_keeps_half_the_activations_and_reduces_once(ms_mesh, any_size):
     model = nn.Sequential(
         *(m for _ in range(3) for m in (nn.Conv2d(2, 2, 3, padding=1), nn.ReLU()))
     )
