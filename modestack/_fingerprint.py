@@ -23,6 +23,7 @@ _SETTINGS = (
     *("default device", "default dtype", "inference mode", "grad mode", "autocast"),
     "implicit replication",
 )
+_BOOKKEEPING = ("__", "_modestack", "_abc")
 _unique = itertools.count(1)
 
 
@@ -182,7 +183,6 @@ def _class_state(kind: type) -> dict[str, Any]:
                 if isinstance(value, types.FunctionType):
                     if value.__closure__:
                         state[name] = value
-                elif not name.startswith(("__", "_modestack", "_abc")):
-                    if not hasattr(type(value), "__get__"):
-                        state[name] = value
+                elif not (name.startswith(_BOOKKEEPING) or hasattr(type(value), "__get__")):
+                    state[name] = value
     return state

@@ -15,6 +15,7 @@ A key is `(form, kind, content)`, where `kind` is the value's type:
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import re
 import types
@@ -50,10 +51,10 @@ TENSOR_FIELDS = (
     "same as tensor",  # the number of an earlier tensor of the call, or None
 )
 
-_ATOMS = frozenset(
-    (int, bool, str, bytes, type(None), type(...), object, range, torch.Size)
-    + (torch.dtype, torch.device, torch.layout, torch.memory_format)
-)
+_ATOMS = {
+    *(int, bool, str, bytes, type(None), type(...), object, range, torch.Size),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+}
 _CONSTANTS = (
     *(type, enum.Enum, types.ModuleType, *OPERATORS),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
@@ -80,7 +81,9 @@ def identity(value: object) -> Key:
         try:
             watcher = weakref.ref(value, lambda _, forget=_serials.pop: forget(address, None))  # type: ignore[misc]
         except TypeError:
-            raise Unkeyable(f"a {type(value).__name__} has no value to compare") from None
+            if any(held is not type(value) for held in gc.get_referents(value)):
+                raise Unkeyable(f"a {type(value).__name__} has no value to compare") from None
+            return VALUE, type(value), value  # it leads to no tensor, so it may be held
         known = _serials[address] = watcher, next(_counter)
     return TEXT, type(value), f"{getattr(value, '__name__', type(value).__name__)} #{known[1]}"
 

@@ -137,6 +137,7 @@ def test_other_arguments_count_by_type_and_value():
             *(np.float32(1), np.float64(1), np.float64(0), np.float64(-0.0), pathlib.Path("a")),
             *(torch.float32, torch.device("cpu"), torch.add, torch.ops.aten.add, int, square),
             *(Shard(0), Shard(1), torch.nn.functional.relu, torch.Tensor.add),
+            *(torch.default_generator, dist.ReduceOp.SUM, dist.ReduceOp.MAX),
         ]
 
     first, second = ([ms.fingerprint(v) for v in values()] for _ in range(2))

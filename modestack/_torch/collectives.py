@@ -22,6 +22,7 @@ with private_names():
         _get_dispatch_mode,
         _TorchDispatchModeKey,
     )
+    from torch.distributed.distributed_c10d import _world
     from torch.fx.node import has_side_effect
 
 # The module of `dist.all_reduce` and its kin.
@@ -62,6 +63,11 @@ def dispatch_lists_of_lists(subclass: type[Tensor]) -> torch.library.Library:
             below = _dispatch_keyset_full_after(key)
             library.impl(op, partial(kernel, op, below), key.name, with_keyset=True)
     return library
+
+
+def is_batching() -> bool:
+    """Whether collectives are being gathered into a batch, which starts only at its end."""
+    return bool(_world.pg_coalesce_state)
 
 
 def source_rank(work: dist.Work) -> int:
@@ -120,7 +126,7 @@ def trace_wait(op: Any) -> Callable[[], None] | None:
 
     def move() -> None:
         nonlocal moved
-        last = next(reversed(tracer.graph.nodes))
+        last = next(iter(reversed(tracer.graph.nodes)))
         if not moved and last is not node:
             if _tracer() is tracer:
                 last.append(node)

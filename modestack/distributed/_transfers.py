@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from modestack._torch.collectives import API_MODULE, is_tracing, source_rank
+from modestack._torch.collectives import API_MODULE, is_batching, is_tracing, source_rank
 from modestack._torch.data_access import no_torch_function, unseen
 from modestack.distributed._regions import Region, regions
 
@@ -92,15 +92,15 @@ class Transfer:
             time.sleep(0.001)
 
     def _settle(self, timeout: timedelta | None = None) -> None:
-        future = self.future
-        if future is not None and future.done() and self.work and not self.work.is_completed():
+        future, work = self.future, self.work
+        if future is not None and future.done() and work is not None and not work.is_completed():
             # Gloo runs a future's callbacks before it completes the work, so one would hang below.
             future.wait()
             return
         stream = _stream(self.device)
         with self._lock:
             work = self.work
-            if not self.tensors or self.failure is not None:
+            if not self.tensors or self.failure is not None or (work is None and is_batching()):
                 return
             if work is None:
                 # NCCL gives no work for the members of a batch, so wait for the whole device.
@@ -197,7 +197,7 @@ def make_room() -> None:
     for transfer in list(pending):
         transfer.poll()
     waiting = list(pending)
-    if len(waiting) < Transfer.limit:
+    if len(waiting) < Transfer.limit or is_batching():
         return
     # The oldest may need a message that we have yet to send, so this wait must be one that we can
     # walk away from. A timeout would not do: on gloo it closes the connection.

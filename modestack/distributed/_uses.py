@@ -64,8 +64,9 @@ def run_operator(
     if not pending and not is_collective(op):
         return op(*args, **kwargs)
     facts = access(op)
-    if facts is None:
-        use((), tensors_in([*args, *kwargs.values()]))
+    if facts is None:  # it runs functions out of our sight, and they may close over anything
+        for transfer in list(pending):
+            transfer.wait()
         return op(*args, **kwargs)
     arguments = facts.named(args, kwargs)
     reads, writes, viewed = _sort(facts, arguments)
@@ -83,7 +84,7 @@ def run_operator(
 
 
 def _sort(facts: Access, arguments: dict[str, Any]) -> tuple[list[Tensor], ...]:
-    """The tensors that a call reads, those that it writes, and those that it only takes views of."""
+    """The tensors that a call reads, those that it writes, and those that it only views."""
     reads: list[Tensor] = []
     writes: list[Tensor] = []
     viewed: list[Tensor] = []

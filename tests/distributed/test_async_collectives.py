@@ -22,7 +22,7 @@ from modestack.distributed import CommTensor, auto_wait
 from modestack.distributed._transfers import Transfer
 
 pytestmark = [
-    pytest.mark.ranks(2, timeout=15),
+    pytest.mark.ranks(2),
     pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning"),
 ]
 DELAY = 0.03
@@ -47,7 +47,8 @@ class Late:
     def hold(self):
         self.turn += 1
         if self.rank == 1:
-            self.store.wait([f"late{self.turn}"], timedelta(seconds=20))
+            if self.device == "cpu":  # NCCL blocks the caller while it connects
+                self.store.wait([f"late{self.turn}"], timedelta(seconds=20))
             time.sleep(DELAY)
 
     def release(self):
@@ -449,8 +450,7 @@ def test_a_trace_has_the_wait_just_before_the_use(late, way, name, tracing_mode)
     traced.recompile()
     names = [node.name for node in traced.graph.nodes]
     assert names[names.index("sin") + 1 :][:2] == ["wait_for_collective", "mul"]
-    with late.held():
-        pass
+    time.sleep(DELAY * late.rank)
     assert traced(late.mine())[0].tolist() == [6] * 4
 
 
@@ -462,8 +462,7 @@ def test_a_trace_may_take_and_return_a_comm_tensor(late):
     example = CommTensor(late.mine())
     traced = make_fx(step)(example)
     assert example.tolist() == [3] * 4
-    with late.held():
-        pass
+    time.sleep(DELAY * late.rank)
     assert traced(late.full(5)).tolist() == [10] * 2
 
 

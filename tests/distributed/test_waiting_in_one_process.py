@@ -1,11 +1,15 @@
 """What can be shown without peers: overlap, streams, and `CommTensor` as an ordinary tensor."""
 
 import copy
+import itertools
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only
 
 import modestack as ms
 from modestack.distributed import CommTensor, _transfers, auto_wait
@@ -145,3 +149,83 @@ def test_other_modes_and_the_default_device_are_as_they_were_in_backward():
     with ms.device("meta"), Seen(), auto_wait():
         x.backward()
     assert calls == [torch.Tensor.backward] and devices == ["meta"]
+
+
+class Arrival:
+    """Work that leaves zeros in a tensor until it is waited for."""
+
+    def __init__(self, tensor):
+        self.memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self.data = self.memory.clone()
+        self.memory.zero_()
+
+    def wait(self):
+        self.memory.copy_(self.data)
+
+
+def in_flight(tensor):
+    """A copy of `tensor` that a collective is still writing."""
+    if tensor.layout is not torch.strided:
+        return tensor
+    with ms.suspend_all():
+        tensor = tensor.clone()
+        work = Arrival(tensor)
+    _transfers.Transfer("irecv", work, [], [tensor], None).join(_transfers.pending)
+    return tensor
+
+
+def finish_all():
+    for transfer in list(_transfers.pending):
+        transfer.wait()
+
+
+def test_a_higher_order_operator_waits():
+    x = in_flight(torch.ones(2))
+    with auto_wait():
+        result = torch.cond(torch.tensor(True), lambda: x * 2, lambda: x * 3)
+    assert result.tolist() == [2, 2]
+
+
+def test_a_comm_tensor_waits_on_another_thread():
+    wrapped = CommTensor(in_flight(torch.ones(2)))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(wrapped.tolist).result() == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [False, True], ids=["auto_wait", "CommTensor"])
+def test_no_torch_function_reads_data_that_has_not_arrived(wrap):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    def run(op, sample, prepare):
+        arguments = sample.input, sample.args, sample.kwargs
+        first, args, kwargs = tree_map_only(torch.Tensor, prepare, arguments)
+        torch.manual_seed(0)
+        with nullcontext() if wrap or prepare is torch.clone else auto_wait():
+            return op(first, *args, **kwargs)
+
+    def guarded(tensor):
+        dense = tensor.layout is torch.strided
+        return CommTensor(in_flight(tensor)) if wrap and dense else in_flight(tensor)
+
+    wrong, compared = {}, 0
+    for op in op_db:
+        if "empty" in op.name or "resize" in op.name or not op.supports_dtype(torch.float32, "cpu"):
+            continue
+        for sample in list(itertools.islice(op.sample_inputs("cpu", torch.float32), 12))[::3]:
+            try:
+                expected = run(op, sample, torch.clone)
+            except (RuntimeError, AssertionError):  # it needs a GPU, or the sample's own strides
+                continue
+            try:
+                result = run(op, sample, guarded)
+                finish_all()
+                result = tree_map_only(CommTensor, torch.clone, result)
+                torch.testing.assert_close(result, expected, equal_nan=True)
+                compared += 1
+            except Exception as error:
+                wrong[op.full_name] = repr(error)[:120]
+            finish_all()
+    assert not wrong, "\n".join(map(str, wrong.items()))
+    assert compared > 1000
