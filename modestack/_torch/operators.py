@@ -41,6 +41,8 @@ class Operator:
         self._arguments = op._schema.arguments
         aliased = [a for a in self._arguments if a.alias_info is not None]
         self.written = tuple(a.name for a in aliased if a.alias_info and a.alias_info.is_write)
+        if "batch_norm" in self.name and "backward" not in self.name:  # their schemas omit these
+            self.written += ("running_mean", "running_var")
         self.has_out = any(a.is_out for a in self._arguments)
         self.is_view = bool(aliased) and not self.written
         self.changes_geometry = torch.Tag.inplace_view in op.tags
@@ -121,6 +123,10 @@ def push_dispatch_mode(mode: TorchDispatchMode) -> None:
 
 def pop_dispatch_mode() -> TorchDispatchMode:
     return _pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def next_node_number() -> int:

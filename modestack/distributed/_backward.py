@@ -5,6 +5,7 @@ thread's modes after every node, even one that raises, so nothing has to pop it.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,9 @@ from torch.distributed.tensor import DTensor, Replicate
 from modestack._torch import operators
 from modestack.distributed._arguments import leaves
 from modestack.distributed._layout import Layout, from_local, memory_order, to_local
-from modestack.distributed._router import Router, current_router, replace_router
+from modestack.distributed._router import Router, current_router, only_router, replace_router
 
 Grads = Sequence[Tensor | None]
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def as_replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -59,41 +59,62 @@ class BackwardRoutes:
             if node is not None and node not in seen and operators.node_number(node) in new:
                 seen.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
-                function = operators.function_class(node)
-                if function is None or not function.__module__.startswith("modestack."):
-                    node.register_prehook(self._before)
-                    node.register_hook(self._after if function else self._after_formula)
+                if not _written_in(node).startswith("modestack."):
+                    self._hook(node)
 
-    def cover_function(self, tensor: Tensor) -> None:
-        """Hooks the user's `autograd.Function` that made `tensor`: no mode sees one applied."""
-        node: Any = tensor.grad_fn
-        function = operators.function_class(node)
-        if function is None or function.__module__.startswith(("torch.", "modestack.")):
-            return
-        if BackwardRoutes not in node.metadata:
-            node.metadata[BackwardRoutes] = self
-            plain = [type(getattr(n, "variable", None)) in _PLAIN for n, _ in node.next_functions]
+    def cover_operands(self, tensors: Sequence[Tensor]) -> None:
+        """Hooks the nodes that are made where no mode can see it."""
+        # A view whose base has been written gets a new node when asked, by being taken again.
+        if views := list(filter(operators.is_view, tensors)):
+            with only_router(Router(self.mesh, self.strict)):
+                self.cover(views, operators.next_node_number())
+        for tensor in tensors:
+            node: Any = tensor.grad_fn
+            module = _written_in(node)
+            is_users = module and not module.startswith(("torch.", "modestack."))
+            if is_users and BackwardRoutes not in node.metadata:
+                node.metadata[BackwardRoutes] = True
+                self._hook(node)
 
-            def after(grads: Grads, incoming: Grads) -> Grads:
-                self._after(grads, incoming)
-                pairs = zip(grads, plain, strict=True)
-                return tuple(as_plain(g) if g is not None and p else g for g, p in pairs)
-
-            node.register_prehook(self._before)
-            node.register_hook(after)
+    def _hook(self, node: Any) -> None:
+        variables = [getattr(earlier, "variable", None) for earlier, _ in node.next_functions]
+        node.register_prehook(self._before)
+        node.register_hook(partial(self._after, variables, not _written_in(node)))
 
     def _before(self, _: Grads) -> None:
         replace_router(_NodeRouter(self.mesh, self.strict))
 
-    def _after_formula(self, grads: Grads, incoming: Grads) -> Grads | None:
-        self._after(grads, incoming)
-        # A formula that starts from a factory, such as zeros, gives a DTensor a plain gradient.
-        if any(type(grad) is Tensor for grad in grads) and (like := leaves(incoming, DTensor)):
-            mesh = Layout.of(like[0]).mesh
-            return tuple(as_replicated(g, mesh) if type(g) is Tensor else g for g in grads)
-        return None
-
-    def _after(self, grads: Grads, _: Grads) -> None:
-        """Covers the nodes that a backward with `create_graph` has made."""
+    def _after(self, variables: Grads, is_formula: bool, grads: Grads, incoming: Grads) -> Grads:
         if torch.is_grad_enabled() and isinstance(router := current_router(), _NodeRouter):
-            self.cover(leaves(grads), router.first_node)
+            self.cover(leaves(grads), router.first_node)  # for a double backward
+        like = leaves(incoming, DTensor) if is_formula else []
+
+        def settle(grad: Tensor, variable: Tensor | None) -> Tensor:
+            if variable is not None:
+                return _placed_like(grad, variable)
+            # A formula that starts from a factory, such as zeros, gives a plain gradient.
+            if like and type(grad) is Tensor and grad.layout == torch.strided:
+                return as_replicated(grad, Layout.of(like[0]).mesh)
+            return grad
+
+        pairs = zip(grads, variables, strict=True)
+        return tuple(None if grad is None else settle(grad, variable) for grad, variable in pairs)
+
+
+def _written_in(node: Any) -> str:
+    """The module of a node's `autograd.Function`, or "" for one of torch's formulas."""
+    function = operators.function_class(node)
+    return function.__module__ if function else ""
+
+
+def _placed_like(grad: Tensor, variable: Tensor) -> Tensor:
+    """A leaf's gradient is plain if the leaf is, and otherwise sharded as the leaf is."""
+    if not isinstance(variable, DTensor):
+        return as_plain(grad)
+    layout = Layout.of(variable)
+    if isinstance(grad, DTensor) and Layout.of(grad).placements == layout.placements:
+        return grad
+    if layout.plain is not layout or grad.layout != torch.strided:
+        return grad
+    # A copy, or a slice of a gathered gradient would keep the whole of it alive.
+    return from_local(to_local(grad, layout).clone(), layout)

@@ -90,10 +90,12 @@ def _run(
 
 def _wrap(part: Tensor, spec: Spec, op: Operator) -> Tensor:
     layout = layout_of(spec)
-    if layout.plain is layout and not op.is_view:
-        return layout.wrap(part)
-    if layout.plain is layout and part.shape != layout.local_shape:
-        part = part.view(layout.local_shape)  # squeeze also drops a dim whose shard has size 1
+    if layout.plain is layout:
+        # Squeezing also drops a dim whose shard has size 1, and an empty result has any shape.
+        if part.shape != layout.local_shape and (op.name == "squeeze" or part.numel() == 0):
+            part = part.view(layout.local_shape)
+        if not op.is_view or part.shape != layout.local_shape:
+            return layout.wrap(part)  # which refuses a part of the wrong shape
     result = shards.wrap(part, spec)
     # A result that waits for a reduction reads as one rank's share to `.item()` and the like.
     return reduced(result) if has_partials(spec) and not op.is_view else result

@@ -17,6 +17,7 @@ from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._backward import BackwardRoutes, as_plain, as_replicated, in_routed_call
 from modestack.distributed._layout import Layout, from_local, to_local
 from modestack.distributed._parts import has_partials
+from modestack.distributed._pointwise import needs_no_routing
 from modestack.distributed._random import may_draw
 from modestack.distributed._router import Router, current_router, only_router
 
@@ -56,7 +57,7 @@ class MeshMode(ms.Mode):
         if in_routed_call() or _name(call.func) == "__set__":
             return call.proceed()
         self._admit(call, distributed)
-        if call.func in _AUTOGRAD:
+        if call.func in _AUTOGRAD or needs_no_routing(call):
             return call.proceed()
         return self.dispatch(call.func, *call.args, **call.kwargs)
 
@@ -89,8 +90,8 @@ class MeshMode(ms.Mode):
 
     def _admit(self, call: ms.Call, distributed: list[DTensor]) -> None:
         """What every call on DTensors needs first."""
-        for tensor in distributed:
-            self._backward.cover_function(tensor)
+        if torch.is_grad_enabled():
+            self._backward.cover_operands(distributed)
         plain = self.check and [
             t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
         ]

@@ -1,4 +1,4 @@
-"""Losses over classes. The rest are elementwise, and the general path keeps those sharded."""
+"""Losses over classes, and the commonest elementwise ones. The general path does the rest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +9,33 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from modestack.distributed._arguments import leaves
 from modestack.distributed._gradients import replicated, summed
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, from_local, to_local
-from modestack.distributed._operands import after_reducing, refuse, simple_layout
+from modestack.distributed._operands import after_reducing, refuse, simple_layout, total
 
 
 class Losses(MeshMode):
+    @handles_shards(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)
+    def elementwise_loss(self, call: ms.Call) -> Any:
+        """The general path would decompose these, and pass over the data several times."""
+        x, target, reduction = call["input"], call["target"], call["reduction"]
+        layout = simple_layout(x)
+        if layout is None or len(leaves((call.args, call.kwargs))) != 2 or x.shape != target.shape:
+            return NotImplemented
+        if reduction not in ("mean", "sum") or (call["size_average"], call["reduce"]) != (
+            None,
+            None,
+        ):
+            return NotImplemented
+        parts = {"input": to_local(x, layout), "target": to_local(target, layout)}
+        dims = range(x.ndim)
+        result = total(
+            call.proceed(**parts, reduction="none"), layout, dims, False, reduction == "mean"
+        )
+        return from_local(result, after_reducing(layout, dims, keepdim=False))
+
     @handles_shards(F.cross_entropy)
     def cross_entropy(self, call: ms.Call) -> Any:
         like_input = call["target"].is_floating_point()
@@ -66,14 +86,15 @@ def _over_classes(
     if reduction == "none":
         return from_local(losses, rows)
 
-    total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
+    loss_sum = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
     if by_label:
         kept = labels != options["ignore_index"]
         count = kept if weight is None else weight.detach()[labels.where(kept, 0).long()] * kept
     else:
         count = torch.ones_like(losses)
-    total, count = summed(layout.all_groups, torch.stack([total, count.sum(dtype=total.dtype)]))
-    result = total / count if reduction == "mean" else total.clone()
+    terms = torch.stack([loss_sum, count.sum(dtype=loss_sum.dtype)])
+    loss_sum, count = summed(layout.all_groups, terms)
+    result = loss_sum / count if reduction == "mean" else loss_sum.clone()
     return from_local(result.to(losses.dtype), Layout.get(rows.mesh, rows.whole.placements, ()))
 
 

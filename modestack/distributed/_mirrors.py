@@ -8,6 +8,7 @@ write is passed on at once.
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -69,9 +70,17 @@ def mirror(tensor: DTensor, target: Spec) -> DTensor:
     return shards.wrap(copy, spec)
 
 
+def is_mirrored(tensor: Tensor) -> bool:
+    """Whether a write to `tensor` would have to be passed on."""
+    if not (_links or _mirrors) or tensor.layout != torch.strided:
+        return False
+    storage = part_of(tensor).untyped_storage()
+    return storage in _links or storage in _mirrors
+
+
 def pass_on(written: Tensor) -> None:
     """After a write, brings up to date everything that stands for the same memory."""
-    if (_links or _mirrors) and not written.is_sparse:
+    if is_mirrored(written):
         storage = part_of(written).untyped_storage()
         _refresh_mirrors(storage)
         while link := _links.get(storage):

@@ -12,7 +12,13 @@ import modestack as ms
 from modestack.distributed._gradients import Groups, replicated, summed
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, from_local, to_local
-from modestack.distributed._operands import after_reducing, refuse, shared_sum, simple_layout
+from modestack.distributed._operands import (
+    after_reducing,
+    as_autocast_would,
+    refuse,
+    shared_sum,
+    simple_layout,
+)
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
@@ -44,7 +50,7 @@ class Norms(MeshMode):
         if count * x.shape[0] < 2:
             return refuse(call)
         channels = layout.spans[1]
-        local = to_local(x, layout)
+        local = as_autocast_would(lambda t: torch.group_norm(t, 1), to_local(x, layout))
         # Each channel first, since a group of channels may be divided among ranks.
         mean, variance, mine = _local_moments(local, range(2, x.ndim))
         padding = (0, 0) * (x.ndim - 2) + (
@@ -77,6 +83,7 @@ class Norms(MeshMode):
         if not layout.mesh_dims(*dims):
             # DTensor can do this too, but with one message for each parameter's gradient.
             return from_local(F.layer_norm(local, shape, *affine, call["eps"]), contiguous)
+        local = as_autocast_would(lambda t: torch.layer_norm(t, [2]), local)
         mine = tuple(slice(layout.spans[d].start, layout.spans[d].stop) for d in dims)
         weight, bias = (t if t is None else t[mine] for t in affine)
         moments = _moments(local, dims, layout.groups(*dims), math.prod(shape))
@@ -97,7 +104,9 @@ class Norms(MeshMode):
         local = to_local(x, layout)
         affine = _per_channel(layout, weight, bias)
         if not from_input:
-            mean, variance = (t.detach() for t in _per_channel(layout, *running))
+            mean, variance = (
+                t.detach().to(_wide(t), copy=True) for t in _per_channel(layout, *running)
+            )
             return from_local(_normalize(local, mean, variance, eps, *affine), layout)
         mean, variance = _moments(local, dims, layout.groups(*dims), count)
         if tracked:
@@ -109,9 +118,13 @@ class Norms(MeshMode):
         return from_local(_normalize(local, mean, variance, eps, *affine), layout)
 
 
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
 def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
     """Whether the parameters have this shape, and a dtype that torch's kernels take with `x`."""
-    dtypes = {x.dtype, torch.promote_types(x.dtype, torch.float32)}
+    dtypes = {x.dtype, _wide(x)}
     if torch.is_autocast_enabled(x.device.type):
         dtypes |= {torch.float16, torch.bfloat16}
     return x.is_floating_point() and all(
@@ -128,7 +141,7 @@ def _per_channel(layout: Layout, *tensors: Tensor | None) -> list[Any]:
 
 def _local_moments(local: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, int]:
     """Mean and variance over `dims` of this rank's part, and the number of elements in each."""
-    local = local.to(torch.promote_types(local.dtype, torch.float32))
+    local = local.to(_wide(local))
     if not dims:
         return local, torch.zeros_like(local), 1
     count = math.prod(local.shape[dim] for dim in dims)

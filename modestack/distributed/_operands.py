@@ -1,8 +1,10 @@
 """Getting a handler's operands ready for work on this rank's part."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
@@ -41,6 +43,26 @@ def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool) -> Layout
 def shared_sum(groups: Groups, term: Tensor) -> Tensor:
     """The sum of every rank's `term`, for each to use in work on its own part."""
     return replicated(groups, summed(groups, term))[0]  # type: ignore[no-any-return]
+
+
+def total(
+    local: Tensor, layout: Layout, dims: Sequence[int], keepdim: bool, average: bool
+) -> Tensor:
+    """The sum or mean of all ranks' parts over `dims`."""
+    if not dims:
+        return local.clone()
+    wide = torch.promote_types(local.dtype, torch.float32)
+    result = summed(layout.groups(*dims), local.sum(tuple(dims), keepdim, dtype=wide))
+    if average:
+        result = result / math.prod(layout.shape[dim] for dim in dims)
+    return result.to(local.dtype)
+
+
+def as_autocast_would(func: Callable[[Tensor], Tensor], local: Tensor) -> Tensor:
+    """`local` in the dtype in which autocast runs `func`, which differs from device to device."""
+    if not torch.is_autocast_enabled(local.device.type):
+        return local
+    return local.to(func(local.new_ones(1, 2)).dtype)
 
 
 def refuse(call: ms.Call) -> Any:

@@ -1,8 +1,8 @@
 """Deciding how an operator can run on shards. Deciding sends no message, and all ranks agree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,48 +14,62 @@ from modestack._torch.operators import Operator
 from modestack._torch.propagation import ask_dtensor, placed
 from modestack._torch.shards import Spec
 from modestack.distributed._arguments import leaves, replaced
+from modestack.distributed._parts import has_partials
 from modestack.distributed._plan import Plan, is_simple, spec_on, written_by
 from modestack.distributed._proven import ELEMENTWISE, FOR_EACH, PROVEN
-from modestack.distributed._soundness import is_sound
-from modestack.distributed._stand_ins import run_on_meta
+from modestack.distributed._soundness import RESHAPES, is_sound
+from modestack.distributed._stand_ins import check_arguments, run_on_meta
 
-_MAX_PLANS = 16384
+_T = TypeVar("_T")
+
+_MAX_ANSWERS = 16384
 # Their dims are those of the result, not of the first operand.
 _ADD_A_DIM = {"diag_embed", "select_backward", "stack", "unsqueeze"}
 
 
-_plans: dict[Any, Plan | None] = {}
+_answers: dict[Any, Any] = {}
 
 
 def plan_for(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
 ) -> Plan | None:
     """How to run a call without making everything whole, or None if no way is known to be right."""
+    return _remembered(lambda: _decide(op, args, kwargs, mesh), id(mesh), op, args, kwargs)
+
+
+def checked(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`check_arguments`, whose meta kernels can cost more than the call itself."""
+    return _remembered(lambda: check_arguments(op.op, args, kwargs), None, op, args, kwargs)
+
+
+def _remembered(
+    find: Callable[[], _T], scope: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> _T:
     # An optimizer's scalars change on every step, and cannot change these operators' plans.
     by_type = op.is_pointwise or op.name.startswith(FOR_EACH)
 
     def key_of(value: Any) -> Any:
         if isinstance(value, DTensor):
             return shards.spec_of(value)
-        if isinstance(value, Tensor):
-            return value.shape, value.stride(), value.dtype
         if isinstance(value, (list, tuple)):
             return tuple(map(key_of, value))
-        if isinstance(value, torch.Generator) or (by_type and isinstance(value, (int, float))):
+        if isinstance(value, Tensor):
+            return value.shape, value.stride(), value.dtype
+        if (by_type and isinstance(value, (int, float))) or type(value) is torch.Generator:
             return type(value)
         return type(value), value
 
-    key = op, id(mesh), key_of(args), tuple(kwargs), key_of(tuple(kwargs.values()))
+    key = scope, op, key_of(args), key_of(tuple(kwargs.items()))
     try:
-        return _plans[key]
+        return cast(_T, _answers[key])
     except KeyError:
         pass
     except TypeError:  # a custom operator's argument that cannot be hashed
-        return _decide(op, args, kwargs, mesh)
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
-    plan = _plans[key] = _decide(op, args, kwargs, mesh)
-    return plan
+        return find()
+    if len(_answers) >= _MAX_ANSWERS:
+        _answers.clear()
+    answer = _answers[key] = find()
+    return answer
 
 
 def _decide(
@@ -66,6 +80,10 @@ def _decide(
     elementwise = op.is_pointwise or (op.namespace == "aten" and name in ELEMENTWISE)
     # A rule for an operator from outside torch is its author's to vouch for.
     proven = name in PROVEN or name.startswith(FOR_EACH) or op.namespace not in ("aten", "prims")
+    if any(map(has_partials, specs)) and not op.is_view:
+        return None  # a write to a tensor that is still to be reduced
+    if op.name in RESHAPES and 0 in specs[0].shape:
+        return None  # DTensor's rule can loop for ever
     # An error means that there is no rule, or that the operator itself will complain.
     with suppress(Exception), shards.without_dispatch_modes():
         if elementwise and not op.is_view and all(map(is_simple, specs)):
@@ -78,13 +96,13 @@ def _decide(
 
 def _elementwise(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], specs: list[Spec]
-) -> Plan:
+) -> Plan | None:
     """Shards every operand as the one that is written, or else as the largest sharded one."""
     results = leaves(run_on_meta(op.op, args, kwargs))
     mesh, shape = specs[0].mesh, results[0].shape
     leaders = [spec_on(mesh, tensor) for tensor in written_by(op, args, kwargs)]
-    if any(spec.shape != shape for spec in leaders):
-        raise ValueError("`out=` would have to be resized")
+    if any(spec.shape != shape for spec in leaders) or results[0].layout != torch.strided:
+        return None  # `out=` would have to be resized, or the result cannot be sharded
     leaders = leaders or sorted(specs, key=lambda spec: -spec.shape.numel())
     placements: list[Placement] = [Replicate()] * mesh.ndim
     for spec in reversed(leaders):
@@ -131,7 +149,8 @@ def _with_plain_dims(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], ndim: int
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Some rules look for the sharded dim among the dims as written, and miss -1 and "all"."""
-    if op.namespace != "aten" or op.name in _ADD_A_DIM or not ndim:
+    ndim += op.name in _ADD_A_DIM
+    if op.namespace != "aten" or not ndim:
         return args, kwargs
     for name in ("dim", "dims", "dim0", "dim1", "dim2"):
         dims = op.argument(name, args, kwargs)

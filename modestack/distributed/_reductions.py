@@ -18,7 +18,13 @@ from modestack.distributed._adaptive import adaptive_average, adaptive_max
 from modestack.distributed._gradients import Groups, summed
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, from_local, to_local
-from modestack.distributed._operands import after_reducing, refuse, simple_layout
+from modestack.distributed._operands import (
+    after_reducing,
+    as_autocast_would,
+    refuse,
+    simple_layout,
+    total,
+)
 
 _AVERAGE = {1: F.adaptive_avg_pool1d, 2: F.adaptive_avg_pool2d, 3: F.adaptive_avg_pool3d}
 _MAX = {
@@ -38,12 +44,15 @@ class Reductions(MeshMode):
             dims = _dims(dim, x.ndim)
         except (TypeError, IndexError):
             return NotImplemented
-        dtype = dtype or x.dtype
-        if layout is None or not dtype.is_floating_point or not x.is_floating_point():
+        if layout is None or not (x.is_floating_point() and (dtype or x.dtype).is_floating_point):
             return NotImplemented
-        local = to_local(x, layout).to(dtype)
-        average = call.func.__name__.startswith("mean")
-        result = _total(local, layout, dims, keepdim, average)
+        local, average = to_local(x, layout), call.func.__name__.startswith("mean")
+        local = (
+            local.to(dtype)
+            if dtype
+            else as_autocast_would(torch.mean if average else torch.sum, local)
+        )
+        result = total(local, layout, dims, keepdim, average)
         return from_local(result, after_reducing(layout, dims, keepdim))
 
     @handles_shards(*_AVERAGE.values(), *_MAX.values(), *_MAX_ALONE)
@@ -68,7 +77,7 @@ class Reductions(MeshMode):
         if "avg" in name:
             if not is_global:
                 return adaptive_average(call, size)
-            mean = _total(to_local(x, layout), layout, across, keepdim=True, average=True)
+            mean = total(to_local(x, layout), layout, across, keepdim=True, average=True)
             return from_local(_pool(_AVERAGE[spatial], mean, size)[0], result)
         if is_global:
             values, indices = _max_pool(to_local(x, layout), layout, size)
@@ -92,18 +101,6 @@ def _dims(dim: Any, ndim: int) -> list[int]:
     if len(set(dims)) < len(dims):
         raise IndexError("a dim is repeated")
     return dims or list(every)
-
-
-def _total(
-    local: Tensor, layout: Layout, dims: Sequence[int], keepdim: bool, average: bool
-) -> Tensor:
-    if not dims:
-        return local.clone()
-    wide = torch.promote_types(local.dtype, torch.float32)
-    total = summed(layout.groups(*dims), local.sum(tuple(dims), keepdim, dtype=wide))
-    if average:
-        total = total / math.prod(layout.shape[dim] for dim in dims)
-    return total.to(local.dtype)
 
 
 def _pool(func: Any, local: Tensor, size: Sequence[int]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -23,14 +24,15 @@ from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._execute import execute
 from modestack.distributed._mirrors import mirror
 from modestack.distributed._parts import has_partials, part_of, reduced
-from modestack.distributed._plan import Plan, gathering, is_whole, spec_on
-from modestack.distributed._planning import plan_for
+from modestack.distributed._plan import Plan, gathering, is_whole, spec_on, written_by
+from modestack.distributed._planning import checked, plan_for
 from modestack.distributed._random import common_stream, draws
 from modestack.distributed._rules import RULES
-from modestack.distributed._stand_ins import check_arguments
 
 # These address memory, which a sharded tensor does not have in one piece.
 _BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"}
+
+_DETACH = torch.ops.aten.detach.default
 
 _warned: set[str] = set()
 
@@ -56,6 +58,8 @@ class Router(TorchDispatchMode):
         distributed = leaves((args, kwargs), DTensor) if types else []
         if not distributed:
             return self._plain(op, args, kwargs)
+        if func is _DETACH:  # autograd's, twice for each result that it saves
+            return shards.wrap(func(shards.unwrap(args[0])), shards.spec_of(args[0]))
         if op.is_composite:  # autograd expands these, so they get here only in inference mode
             return self._inside(op.expand, args, kwargs, self.on_trial)
         specs = [shards.spec_of(tensor) for tensor in distributed]
@@ -68,8 +72,9 @@ class Router(TorchDispatchMode):
             view = getattr(torch.ops.aten, op.name.removesuffix("_"))
             become(args[0], self._inside(view, args, kwargs, self.on_trial))
             return args[0]
-        if any(map(has_partials, specs)) and not op.is_view and not op.written:
-            args, kwargs = replaced((args, kwargs), reduced)
+        if any(map(has_partials, specs)) and not op.is_view:
+            targets = set(map(id, written_by(op, args, kwargs)))
+            args, kwargs = replaced((args, kwargs), lambda t: t if id(t) in targets else reduced(t))
         return self._route(op, args, kwargs, mesh)
 
     def _plain(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -86,7 +91,7 @@ class Router(TorchDispatchMode):
         if all(map(is_whole, specs)):
             return execute(Plan(specs, None), op, args, kwargs, mesh)
         if op.op in RULES:
-            check_arguments(op.op, args, kwargs)
+            checked(op, args, kwargs)
             result = self._inside(RULES[op.op], args, kwargs, self.on_trial)
             if result is not NotImplemented:
                 return result
@@ -104,7 +109,7 @@ class Router(TorchDispatchMode):
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
         costly = any(not is_whole(spec) and spec.shape.numel() > 1 for spec in specs)
-        expected = check_arguments(op.op, args, kwargs)
+        expected = checked(op, args, kwargs)
         # A trial that is given up must have changed nothing.
         if costly and op.decomposition and not (op.is_view or op.written or op.is_random):
             with suppress(Exception):

@@ -19,7 +19,8 @@ from modestack.distributed._plan import Plan, is_simple
 from modestack.distributed._proven import FOR_EACH
 from modestack.distributed._stand_ins import run_on_meta
 
-_RESHAPES = {"view", "_unsafe_view"}
+RESHAPES = {"view", "_unsafe_view"}
+_COMBINE_ALIKE = {"amax", "amin", "max", "min", "prod"}
 
 
 def is_sound(
@@ -35,7 +36,7 @@ def is_sound(
         return False
     if op.name.startswith(FOR_EACH) or op.namespace != "aten":
         return True
-    if not _is_divided_alike([*plan.inputs, *outputs], may_reshape=op.name in _RESHAPES):
+    if not _is_divided_alike([*plan.inputs, *outputs], may_reshape=op.name in RESHAPES):
         return False
     # Rewritten arguments are this rank's own, and views are cheap to check as they are made.
     return bool(plan.rewritten or op.is_view) or all(
@@ -50,10 +51,14 @@ def _has_known_placements(plan: Plan, op: Operator, outputs: list[Spec], given: 
     for p in {placement for spec in outputs for placement in spec.placements} - inherited:
         if type(p) in (Shard, Replicate):
             continue
-        if type(p) is not Partial or op.written or p.reduce_op == "avg":
+        if type(p) is not Partial or op.written:
             return False
-        # Only a sum has an answer for no elements at all.
-        if p != Partial("sum") and any(0 in _part_shape(spec, last=True) for spec in plan.inputs):
+        # Indices and means cannot be combined like this, and only a sum can have no terms.
+        if p.reduce_op != "sum" and (
+            op.name not in _COMBINE_ALIKE
+            or len(outputs) > 1
+            or any(0 in _part_shape(spec, last=True) for spec in plan.inputs)
+        ):
             return False
     return True
 

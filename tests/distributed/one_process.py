@@ -63,6 +63,7 @@ def compare(mesh, func, x, dim, *, strict=True, twice=False):
         loss.backward()
 
     assert_close([whole(r) for r in actual], expected, equal_nan=True)
+    assert sharded.grad.placements == sharded.placements
     assert_close(whole(sharded.grad), plain.grad, equal_nan=True)
     if isinstance(func, nn.Module):
         assert_close(func.state_dict(), reference.state_dict())

@@ -22,13 +22,14 @@ UNREPEATABLE = (
 
 @cache
 def catalogue():
+    """Without sparse and CUDA-only ops, and those whose results cannot be pickled."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     return {
         op.full_name: op
         for op in op_db
         if op.supported_dtypes("cpu")
-        and not op.name.startswith(("sparse", "jiterator", "hash_tensor"))
+        and not op.name.startswith(("sparse", "jiterator", "hash_tensor", "chalf"))
     }
 
 
@@ -79,7 +80,7 @@ def run(func, sample, dims, differentiate):
 def finish(found, loss, sources):
     return [
         *found,
-        *(torch.autograd.grad(loss, sources, allow_unused=True) if loss is not None else ()),
+        *(torch.autograd.grad(loss, sources, materialize_grads=True) if loss is not None else ()),
     ]
 
 
@@ -102,10 +103,10 @@ def attempt(mesh, op, func, sample, dims, inference):
         return f"raises {type(error).__name__}: {str(error)[:200]}"
     try:
         actual = [whole(item, "empty" not in op.name) for item in actual]
-        assert len(actual) == len(expected)
+        assert len(actual) == len(expected), "the number of results"
         for got, wanted in zip(actual, expected, strict=True):
             if not isinstance(wanted, torch.Tensor | float | complex):
-                assert got == wanted
+                assert got is wanted or got == wanted, (got, wanted)
             elif op.name.startswith(UNREPEATABLE) or has_dropout(op, sample):
                 assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
             else:

@@ -21,6 +21,12 @@ def seen_by_an_earlier_view(x):
     return view
 
 
+def seen_by_an_earlier_reshape(x):
+    flat = x.view(-1)
+    x.mul_(2)
+    return flat.mean()
+
+
 def seen_by_a_sibling(x):
     left, right = x[:, :4], x[:, 2:]
     left.add_(1)
@@ -56,6 +62,7 @@ WRITES = {
     "other dim": lambda x: (x[1:].mul_(2), x),
     "along the sharded dim": lambda x: x.cumsum_(1),
     "geometry": lambda x: x.unsqueeze_(0).transpose_(1, 2) * 2,
+    "earlier reshape": seen_by_an_earlier_reshape,
     **{
         f.__name__: f
         for f in (seen_by_an_earlier_view, seen_by_a_sibling, assigned, masked, into_a_plain_tensor)

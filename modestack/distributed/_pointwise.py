@@ -1,0 +1,43 @@
+"""A short cut for the commonest calls, in the one case where DTensor needs no help."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+import modestack as ms
+from modestack._torch import shards
+from modestack._torch.operators import is_view
+from modestack._torch.propagation import dtype_of
+from modestack.distributed._arguments import leaves
+from modestack.distributed._mirrors import is_mirrored
+from modestack.distributed._plan import is_simple
+
+# Every release has pointwise rules for these, for their backward and for their double backward.
+_FUNCTIONS = {
+    *(F.relu, F.gelu, torch.relu, torch.sigmoid, torch.tanh, torch.add, torch.mul),
+    *(Tensor.relu, Tensor.sigmoid, Tensor.tanh, Tensor.square, Tensor.neg),
+    *(Tensor.add, Tensor.add_, Tensor.sub, Tensor.mul),
+}
+
+
+def needs_no_routing(call: ms.Call) -> bool:
+    """Whether the operands are placed alike, and nothing else hangs on the call."""
+    if call.func not in _FUNCTIONS or "out" in call.kwargs:
+        return False
+    tensors: list[Any] = leaves((call.args, call.kwargs))
+    if not all(type(tensor) is DTensor for tensor in tensors):
+        return False
+    # DTensor's cache of result dtypes overlooks the types of scalars.
+    if not dtype_of(shards.spec_of(tensors[0])).is_floating_point or leaves(call.args, complex):
+        return False
+    first, *others = map(shards.spec_of, tensors)
+    if not is_simple(first) or any(spec != first for spec in others):
+        return False
+    writes = call.func is Tensor.add_ or call.kwargs.get("inplace")
+    if writes and (is_view(tensors[0]) or is_mirrored(tensors[0])):
+        return False
+    # A leaf's gradient has to end up placed as the leaf is.
+    return not any(tensor.requires_grad and tensor.is_leaf for tensor in tensors)
