@@ -166,9 +166,8 @@ def main():
     for row in rows():
         work, against, target, (ratio, ours, theirs) = row
         goal = "none" if target is None else f"{target:.2f}{'' if ratio <= target else ', MISSED'}"
-        print(
-            f"| {work} | {against} | {ratio:.2f} | {goal} | {ours * 1e6:,.1f} / {theirs * 1e6:,.1f} |"
-        )
+        times = f"{ours * 1e6:,.1f} / {theirs * 1e6:,.1f}"
+        print(f"| {work} | {against} | {ratio:.2f} | {goal} | {times} |")
         results.append(row)
     if chart:
         draw(results, chart)

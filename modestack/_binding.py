@@ -36,7 +36,7 @@ _NUMPY = {
 _IMPLIED = {"start": 0, "low": 0, "cudnn_enabled": True}
 
 # Values that Python functions and their operators write differently: key, Python's, the operator's.
-_DIALECTS = (
+_DIALECTS: tuple[tuple[str, Any, Any], ...] = (
     ("reduction", "none", 0),
     ("reduction", "mean", 1),
     ("reduction", "sum", 2),
@@ -67,14 +67,14 @@ def _is_int_list(parameter: Parameter) -> bool:
 
 
 def _misfit(parameter: Parameter, kind: type) -> int:
-    """0 if a value of this type is what the parameter asks for, 1 if torch converts it, else 100."""
+    """0 if this is the type that the parameter asks for, a little if torch converts it, or 100."""
     wanted = parameter.type
     if wanted is None or (kind is NoneType and parameter.optional):
         return 0
     if wanted.startswith("List["):
         if issubclass(kind, list | tuple):
             return 0
-        return 1 if _is_int_list(parameter) and issubclass(kind, _INT) and kind is not bool else 100
+        return 1 if _is_int_list(parameter) and kind is not bool and issubclass(kind, _INT) else 100
     accepted = _ACCEPTS.get(wanted)
     if accepted is None:
         return 1
@@ -123,8 +123,8 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
         places[parameter.key] = ("keyword", keyword)
         misfit += _misfit(parameter, kind)
 
-    for parameter in named.values():
-        if parameter.key not in places and parameter.default is REQUIRED:
+    for parameter in _unset(tuple(named.values()), places):
+        if parameter.default is REQUIRED:
             if not parameter.optional:
                 return None
             misfit += 1
@@ -175,6 +175,10 @@ def translated(value: Any, dialect: Sequence[tuple[Any, Any]]) -> Any:
     return value
 
 
+def _unset(signature: Signature, places: dict[str, Place]) -> list[Parameter]:
+    return [parameter for parameter in signature if parameter.key not in places]
+
+
 def _default(parameter: Parameter) -> Any:
     if parameter.kind in ("*", "**"):
         return () if parameter.kind == "*" else {}
@@ -192,9 +196,15 @@ def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
     """
     wanted = _named(handled, name)
     signature, places = _bind(func, shape)
-    same = [p for s in (signature, *signatures(func)) for p in s if p.key == wanted.key]
-    # `arange(5)` has no place for a start: only an overload with more in front of the 5 has.
-    if not same or (same[0] not in signature and wanted.key in _IMPLIED):
+    same = [
+        p
+        for overload in (signature, *signatures(func))
+        # `arange(5)` has no place for a start or a step: that takes more in front of the 5.
+        if not any(q.key in _IMPLIED and q.default is REQUIRED for q in _unset(overload, places))
+        for p in overload
+        if p.key == wanted.key
+    ]
+    if not same:
         return "absent", None, _default(wanted), (), ()
     actual = same[0]
     inward, outward = _dialect(actual, wanted), _dialect(wanted, actual)

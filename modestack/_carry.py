@@ -90,7 +90,7 @@ class Carried(Coroutine[Any, Any, Any]):
         return self._carrier.run(self._steps.send, value)
 
     @eager_frame
-    def throw(self, *exception: Any) -> Any:  # type: ignore[override]
+    def throw(self, *exception: Any) -> Any:
         return self._carrier.run(self._steps.throw, *exception)
 
     @eager_frame

@@ -73,7 +73,7 @@ class device(DeviceContext):
         return f"modestack.device({str(self.device)!r})"
 
     @eager
-    def __enter__(self) -> torch.device:  # type: ignore[override]
+    def __enter__(self) -> torch.device:
         if tracing():
             push(self)
         elif not _quick.enter(self, self.device):

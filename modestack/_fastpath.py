@@ -38,16 +38,15 @@ _METHODS = (
     "split_with_sizes squeeze transpose triu type unflatten unsqueeze view"
 )
 _PROPERTIES = "device dtype is_nested requires_grad shape"
-SKIPPED: tuple[Any, ...] = (
+SKIPPED: set[Any] = {
     *(getattr(Tensor, name) for name in _METHODS.split()),
     *(normalised(getattr(Tensor, name)) for name in _PROPERTIES.split()),
     *(F.dropout, F.gelu, F.layer_norm, F.linear, F.relu, F.pad),
     *(F.multi_head_attention_forward, F.scaled_dot_product_attention),
     *(torch.cat, torch.full, torch.zeros, torch.zeros_like),
-)
+}
 
 
-@functools.lru_cache(maxsize=256)
 def _stays_out(cls: Any) -> bool:
     return not has_fallback(cls) and cls._modestack_handlers.keys().isdisjoint(SKIPPED)
 

@@ -73,7 +73,7 @@ def stack() -> tuple[Layer, ...]:
         record = next((r for r in unmatched if r.value is mode), None)
         if record is not None:
             unmatched.remove(record)
-        site = mode.site if isinstance(mode, Pin) else record and record.site
+        site = mode.site if isinstance(mode, Pin) else record.site if record else None
         if not isinstance(mode, Descent) and (not isinstance(entry, StandIn) or entry.applies):
             layers.append(Layer(mode, where(site)))
     return _Layers(layers)

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import _traced
-from ._factories import RULES, place
+from ._factories import RULES, Rule, place
 from ._records import Site, where
 from ._torch.bodies import body
 from ._torch.dynamo import eager, tracing
@@ -54,7 +54,7 @@ class Placer(DeviceContext):
 
 
 # The functions that a placer does anything about; None marks the ways into backward.
-WATCHED = {**RULES, **dict.fromkeys(BACKWARD)}
+WATCHED: dict[Any, Rule | None] = {**RULES, **dict.fromkeys(BACKWARD)}
 
 
 def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:

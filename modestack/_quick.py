@@ -1,6 +1,6 @@
 """A short cut for the commonest scope: an `ms.device` that is opened and closed in order.
 
-It swaps the pin and does nothing else. The new pin holds what is needed to write the scope's record,
+It swaps the pin and does nothing else. The new pin holds what it takes to write the scope's record,
 which happens only if something reads the stack before the scope ends.
 """
 

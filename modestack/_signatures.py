@@ -31,7 +31,7 @@ _CAST = {"memory_format": torch.preserve_format}
 _TO = {"non_blocking": False, "copy": False, **_CAST}
 _CASTS = "bfloat16 bool byte cdouble cfloat char cpu double float half int long short"
 
-# Bindings written by hand in C++, with no schema or unlike it. Each overload maps names to defaults.
+# Bindings written by hand in C++, with no schema or unlike it. An overload maps names to defaults.
 _HAND_BOUND: dict[Any, list[dict[str, Any]]] = {
     torch.tensor: [{"data": REQUIRED, **_OPTIONS}],
     torch.as_tensor: [{"data": REQUIRED, "dtype": None, "device": None}],

@@ -184,7 +184,7 @@ def arrivals(func: Any) -> tuple[Any, ...]:
     if is_visible(func):
         return (func,)
     others = tuple(filter(is_visible, spellings(func)))
-    if not others:
+    if not others or func in _UNSEEN:
         raise TypeError(
             f"no mode can see {describe(func)}: torch does not pass its calls to "
             "__torch_function__. If it calls other torch functions, name those instead."

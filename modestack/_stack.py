@@ -7,6 +7,7 @@ and pops freely, so `read` always checks it against the stack.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ class Pin(Placer):
         record = Record("device", self.device, owner, self.site, state.suspensions, state.away)
         self.records = (*under.records, record) if under else (record,)
         self.quick = None
+        _entries[self.records] = self
         return self.records
 
     @eager
@@ -290,39 +292,41 @@ def write(
     if away:
         away = away.intersection(records)
     active = _active(records, away)
-    present = entries()
-    stack = _build(active, present)
+    strays = _strays(records)
+    held = [stray.value for stray in strays if stray not in active]
+    stack = _build(active)
     replace(stack)
 
     gone = state.lifted if lifted else None
     pin = stack[0] if stack and isinstance(stack[0], Pin) else gone
     set_recorded(pin)
-    strays = _strays(records)
-    held = [stray.value for stray in strays if stray not in active]
     new = notes.state = State(records, away, None if strays else stack, pin, gone, held)
     return new
 
 
-def _build(active: Sequence[Record], present: Sequence[object]) -> list[TorchFunctionMode]:
-    """The entries for these records. Present ones are reused, with what they have worked out."""
+# An entry is reused for as long as anyone holds it. That keeps what a run has worked out, and gives
+# Dynamo the very same objects back after a scope.
+_entries: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+
+
+def _build(active: Sequence[Record]) -> list[TorchFunctionMode]:
+    """The entries for these records."""
     stack: list[TorchFunctionMode] = []
     scopes = [record for record in active if record.kind == "device"]
     pinned = (*[record for record in active if record.kind == "default"][-1:], *scopes)
     if pinned:
-        old = present[0] if present else None
-        stack.append(old if isinstance(old, Pin) and old.records == pinned else Pin.of(pinned))
+        stack.append(_entries.get(pinned) or _entries.setdefault(pinned, Pin.of(pinned)))
 
-    reusable = {n.record: n for e in present if isinstance(e, Fused) for n in e.chain()}
     masked_by = scopes[-1] if scopes else None
     run: Fused | None = None
     for record in active:
         if record is masked_by:
             masked_by = None
         elif record.kind == "fused":
-            node = reusable.get(record)
             if run is not None:
                 stack.pop()
-            run = node if node is not None and node.below is run else Fused(record, run)
+            key = record, run
+            run = _entries.get(key) or _entries.setdefault(key, Fused(record, run))
             stack.append(run)
         elif record.kind == "foreign":
             run = None

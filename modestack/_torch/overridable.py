@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ from .schemas import aten
 with private_names():
     from torch.utils._device import _device_constructors
 
-_wanted: set[object] = set()
+_wanted: set[Any] = set()
 _looked_at: weakref.WeakSet[type] = weakref.WeakSet()
 
 

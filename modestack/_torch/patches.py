@@ -30,15 +30,16 @@ def rewrap_recomputed(
 
 
 def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:
-    """Whether `module` is built from these very classes alone, with no hooks or replaced methods."""
+    """Whether `module` is built from these very classes, with no hooks or replaced methods."""
     if _global_forward_hooks or _global_forward_pre_hooks:
         return False
     pending: list[Any] = [module]
     for part in pending:
+        if type(part) not in classes:
+            return False
         state = part.__dict__
-        if type(part) not in classes or "forward" in state:
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
             return False
-        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "_compiled_call_impl" in state:
-            return False
-        pending += filter(None.__ne__, state["_modules"].values())
+        if state["_modules"]:
+            pending += state["_modules"].values()
     return True

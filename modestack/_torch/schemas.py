@@ -11,22 +11,18 @@ import torch
 from . import private_names
 
 with private_names():
-    from torch._C import (
-        TensorBase,
-        _dispatch_has_kernel,
-        _fft,
-        _linalg,
-        _nested,
-        _nn,
-        _sparse,
-        _special,
-    )
+    from torch._C import TensorBase, _dispatch_has_kernel
     from torch._library.custom_ops import CustomOpDef
     from torch._ops import OperatorBase, OpOverload, OpOverloadPacket
 
+    _special = torch._C._special  # type: ignore[attr-defined]
+    _MODULES = [
+        getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_sparse", "_nested")
+    ]
+
 REQUIRED: Any = object()
 
-_BINDINGS = (torch, torch.Tensor, TensorBase, _nn, _linalg, _special, _fft, _sparse, _nested)
+_BINDINGS = (torch, torch.Tensor, TensorBase, _special, *_MODULES)
 _BUILTIN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 # Schemas store these defaults as the numbers of C++ enums.
@@ -61,7 +57,7 @@ def as_called(func: object) -> object:
 
 def packet_of(func: object) -> OpOverloadPacket | None:
     if isinstance(func, OpOverload):
-        return func.overloadpacket
+        func = func.overloadpacket
     return func if isinstance(func, OpOverloadPacket) else None
 
 

@@ -243,9 +243,12 @@ def test_a_mode_with_its_own_torch_function_is_not_fused_away():
 
 @pytest.mark.parametrize(
     "func",
-    [torch.from_numpy, torch.frombuffer, torch.nn.init.xavier_uniform_, torch.manual_seed, len]
-    + [torch.nn.Parameter, torch.Generator, torch.Tensor, torch.nn.Linear, torch.is_grad_enabled],
-)  # fmt: skip
+    [
+        *(torch.from_numpy, torch.frombuffer, torch.range, torch.manual_seed, len),
+        *(torch.nn.init.xavier_uniform_, torch.is_grad_enabled),
+        *(torch.nn.Parameter, torch.Generator, torch.Tensor, torch.nn.Linear),
+    ],
+)
 def test_handling_what_no_mode_can_see_fails_early(func):
     with pytest.raises(TypeError, match=rf"no mode can see .*{func.__name__}"):
         handling(func, None)
