@@ -13,6 +13,7 @@ from modestack._torch import private_names
 
 with private_names():
     from torch._C import DisableTorchFunction, _current_graph_task_id, _DisableTorchDispatch
+    from torch.distributed._composable_state import _get_module_state, _module_state_mapping
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
     from torch.utils._python_dispatch import _disable_current_modes
 
@@ -79,6 +80,15 @@ def alias(tensor: DTensor) -> Tensor:
 def run_last(node: Any) -> None:
     """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
     node._set_sequence_nr(0)
+
+
+def inside_fsdp() -> bool:
+    """Whether a module given to `fully_shard` is running, forward or backward."""
+    for module in _module_state_mapping:
+        stage = getattr(_get_module_state(module), "_training_state", None)
+        if stage is not None and stage.name != "IDLE":
+            return True
+    return False
 
 
 def current_backward() -> int:

@@ -55,8 +55,9 @@ def summed(groups: Groups, tensor: Tensor) -> Tensor:
 def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     use = _Use(groups, tensors)
     # What lies behind a computed tensor may send messages of its own, in an order that must be
-    # the same on every rank. So only the gradients of leaves can be put off.
-    if all(tensor.is_leaf for tensor in tensors):
+    # the same on every rank. So only the gradients of leaves can be put off, and not under
+    # FSDP2, which takes a module's gradients as soon as backward has passed it.
+    if all(tensor.is_leaf for tensor in tensors) and not shards.inside_fsdp():
         tensors = _Collect.apply(use, *tensors)
         shards.run_last(tensors[0].grad_fn)
         use.deferred = True

@@ -109,7 +109,6 @@ class _Convolve(torch.autograd.Function):
         return out
 
     @staticmethod
-    @unseen
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         local, weight, *halos = ctx.saved_tensors
         plan: LeanConvolution = ctx.plan

@@ -98,12 +98,13 @@ def test_each_sub_mesh_works_on_its_own_data(name):
 
 @pytest.mark.ranks(3)
 def test_a_large_shard_is_convolved_where_it_lies(ms_mesh):
-    x, weight = randn(1, 2, 256, 1537), WEIGHT.clone().requires_grad_()
-    check(ms_mesh, -1, partial(F.conv2d, padding=1), x, weight, BIAS, twice=False)
+    x = randn(1, 2, 256, 1540)
+    check(ms_mesh, -1, partial(F.conv2d, padding=1), x, WEIGHT, BIAS, twice=False)
     with on_mesh(ms_mesh):
         sharded = shard(x, -1)
+        F.conv2d(sharded, WEIGHT, padding=1)  # the first call also rehearses
         with torch.profiler.profile(record_shapes=True) as profile:
-            F.conv2d(sharded, weight, padding=1)
+            F.conv2d(sharded, WEIGHT, padding=1)
     widths = {e.input_shapes[0][-1] for e in profile.events() if e.name == "aten::convolution"}
     assert widths == {3, sharded.to_local().shape[-1]}
 
@@ -360,3 +361,27 @@ MISTAKES = {
 def test_a_mistake_raises_on_every_rank_before_any_message(ms_mesh, mistake):
     for dim in (-1, 0):  # the batch leaves a rank with nothing, and so with no kernel to object
         assert not check_or_refuse(ms_mesh, dim, MISTAKES[mistake], X)
+
+
+def with_fsdp(model, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    for layer in (model[0], model[3], model):
+        fully_shard(layer, mesh=mesh)
+    return model
+
+
+def with_ddp(model, mesh):
+    return nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group())
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("data_parallel", [with_ddp, with_fsdp])
+def test_data_parallelism_over_the_other_mesh_dim_averages_the_gradients(data_parallel):
+    whole, model = network(), data_parallel(network(), grid()["rows"])
+    (whole(X).square().sum() / 2).backward()
+    with on_mesh(grid()["columns"]):
+        loss = model(shard(X.chunk(2)[grid()["rows"].get_local_rank()], -1)).square().sum()
+    loss.backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_same(ours.grad, theirs.grad)
