@@ -1,5 +1,6 @@
 """Looking at a tensor from inside a handler."""
 
+import torch
 from torch import Tensor
 
 from . import private_names
@@ -15,6 +16,8 @@ __all__ = ["has_values", "observed", "unobserved"]
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether `tensor` can be read. Under `FakeTensorMode`, not even a real one can."""
-    faking = _get_dispatch_mode(_TorchDispatchModeKey.FAKE) is not None
-    return not (faking or tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)))
+    """Whether `tensor` can be read. None can while a tracer, or `FakeTensorMode`, is at work."""
+    modes = _TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.PROXY
+    if torch.jit.is_tracing() or any(map(_get_dispatch_mode, modes)):
+        return False
+    return not (tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)))

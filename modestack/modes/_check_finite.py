@@ -39,7 +39,8 @@ class CheckFinite(ms.Mode):
             break_graph()
         result = call.proceed()
         with unobserved():
-            if _is_float(result) and result.layout == torch.strided and 0 not in result.stride():
+            is_dense = result.layout == torch.strided and not result.is_nested
+            if is_dense and _is_float(result) and has_values(result) and 0 not in result.stride():
                 result.detach().fill_(math.nan)
         return result
 

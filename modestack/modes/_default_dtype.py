@@ -35,7 +35,7 @@ _SPARSE_FACTORIES = _functions(
 )
 # Given only integers, these return floats.
 _TO_FLOAT = _functions(
-    "acos acosh angle asin asinh atan atan2 atanh copysign corrcoef cos cosh cov cumulative_trapezoid "
+    "acos acosh angle asin asinh atan atan2 atanh copysign corrcoef cos cosh cumulative_trapezoid "
     "deg2rad digamma erf erfc erfinv exp exp2 expm1 i0 ldexp lgamma log log10 log1p log2 logit "
     "logsumexp mvlgamma polygamma rad2deg reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh "
     "trapezoid trapz xlogy Tensor.__rtruediv__"
@@ -106,6 +106,13 @@ class DefaultDtype(ms.Mode):
     @ms.handles(*_TO_FLOAT)
     def to_float(self, call: ms.Call) -> Any:
         return self._promote(call)
+
+    @ms.handles(torch.cov)
+    def cov(self, call: ms.Call) -> Any:
+        """Its `fweights` must stay integers."""
+        if _has_float_tensor(call):
+            return call.proceed()
+        return call.proceed(input=call["input"].to(self.dtype))
 
     @ms.handles(*_ARITHMETIC)
     def arithmetic(self, call: ms.Call) -> Any:

@@ -1,6 +1,7 @@
 """Counting and timing calls."""
 
 import atexit
+import contextlib
 import functools
 import sys
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import modestack as ms
@@ -88,10 +90,10 @@ def _shapes(call: ms.Call) -> str:
 
 
 def _shape(tensor: Tensor) -> str:
-    try:
-        return str(tuple(tensor.shape))
-    except RuntimeError:  # a nested tensor, or a lazy parameter
-        return "(?)"
+    if not torch.jit.is_tracing():  # which would make the sizes tensors of its graph
+        with contextlib.suppress(RuntimeError):  # a nested tensor, or a lazy parameter
+            return str(tuple(tensor.shape))
+    return "(?)"
 
 
 def _commonest(counts: Counter[str]) -> str:

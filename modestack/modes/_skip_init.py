@@ -28,10 +28,14 @@ class SkipInit(ms.Mode):
     def cache_key(self) -> Hashable:
         return ()
 
-    @ms.handles(init.uniform_, init.normal_, init.kaiming_uniform_)
-    def initialiser(self, call: ms.Call) -> Any:
-        """These hide their draw. The other initialisers arrive as the calls that they make."""
-        return call["tensor"]
+    def fallback(self, call: ms.Call) -> Any:
+        # These three hide their draw; other initialisers arrive as the calls that they make. They
+        # arrive as whatever has their name now, and transformers puts wrappers there while it
+        # builds a model, so `@handles` would miss them.
+        func = call.func
+        if func is init.uniform_ or func is init.normal_ or func is init.kaiming_uniform_:
+            return call.kwargs["tensor"]
+        return call.proceed()
 
     @ms.handles(Tensor.uniform_, Tensor.normal_)
     def draw(self, call: ms.Call) -> Any:

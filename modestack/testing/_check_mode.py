@@ -133,8 +133,8 @@ def _missed_spelling(outcomes: dict[str, Any]) -> str | None:
             else:
                 what = "gives another result than"
             return (
-                f"A spelling or keyword form is missed: `{odd}` {what} `{works}`; `@ms.handles` and "
-                "`call[name]` cover every form."
+                f"A spelling or keyword form is missed: `{odd}` {what} `{works}`; `@ms.handles` "
+                "and `call[name]` cover every form."
             )
     return None
 

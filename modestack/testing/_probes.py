@@ -60,10 +60,8 @@ _WITH_ARGUMENTS = """
 COMMON = len(_COMMON.split()) + 3  # how many probes to try even if the mode seems to ignore them
 # For the functions that are also methods: the first of these that works.
 _GUESSES = ("x", "x, y", "x, 1", "x, 0, 1", "x, y, y", "x[None], y[None]", "x, (9,)")
-_OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "matmul": "@", "pow": "**"}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def test_integer_samples_of_every_operator_get_the_dtype_of_torchs_own_default()
                 expected = under(torchs_default(torch.float64), dtypes)
                 if under(DefaultDtype(torch.float64), dtypes) != expected:
                     wrong.add(op.name)
-    assert not wrong
+    assert not wrong, " ".join(sorted(wrong))
 
 
 def test_the_innermost_block_wins_and_torchs_default_is_untouched():

@@ -73,6 +73,13 @@ def test_models_are_built_in_real_memory_without_a_draw():
     assert model.embedding.weight[1].tolist() == [0, 0]
 
 
+def test_an_initialiser_that_a_library_has_wrapped_is_still_skipped(monkeypatch):
+    original = init.normal_
+    monkeypatch.setattr(init, "normal_", lambda *args, **kwargs: original(*args, **kwargs))
+    with no_draws(), SkipInit():
+        init.normal_(torch.empty(2))
+
+
 def test_a_generator_that_is_passed_is_not_advanced():
     generator = torch.Generator()
     state = generator.get_state()

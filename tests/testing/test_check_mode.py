@@ -1,0 +1,220 @@
+import contextlib
+import functools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
+
+import modestack as ms
+from modestack.testing import check_mode
+
+RELUS = (torch.relu, Tensor.relu, F.relu)
+FAULTS = {
+    "spelling": "A spelling or keyword form is missed",
+    "lower": "Lower layers are cut off",
+    "stack": "The stack is left changed",
+    "compile": "Compiled results are unlike eager ones",
+    "checkpoint": "Gradients are wrong under checkpoint",
+}
+
+
+class Plain(TorchFunctionMode):
+    """A sound plain mode, for the faulty ones to spoil."""
+
+    handled = RELUS
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in self.handled:
+            return self.handle(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def handle(self, func, args, kwargs):
+        return func(*args, **kwargs) * 2
+
+
+class MissesTheMethod(Plain):
+    handled = (torch.relu, F.relu)
+
+
+class MissesARareMethod(Plain):
+    handled = (torch.cumsum,)
+
+
+class MissesTheKeyword(ms.Mode):
+    @ms.handles(F.linear)
+    def halve(self, call):
+        return call.proceed(weight=call.args[1] / 2)
+
+
+class CutsOffEverything(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
+class CutsOffOneFunction(ms.Mode):
+    @ms.handles(torch.ones)
+    def triple(self, call):
+        with ms.suspend_all():
+            ones = call.proceed()
+        return ones * 3
+
+
+class LeaksFromItsHandler(ms.Mode):
+    @ms.handles(torch.tril)
+    def on_cpu(self, call):
+        scope = ms.use(BaseTorchFunctionMode())
+        scope.__enter__()
+        result = call.proceed()
+        scope.__exit__(None, None, None)
+        return result
+
+
+class StaysOnAfterAnException(Plain):
+    def __exit__(self, kind, error, traceback):
+        if kind is None:
+            super().__exit__(kind, error, traceback)
+
+
+class DiffersWhenCompiled(ms.Mode):
+    @ms.handles(torch.relu)
+    def double(self, call):
+        return call.proceed() * (1 if torch.compiler.is_compiling() else 2)
+
+
+class FiresAgainInTheGraph(Plain):
+    handled = (torch.mm, Tensor.mm, torch.ops.aten.mm.default)
+
+
+class CountsItsCalls(ms.Mode):
+    calls = 0
+
+    @ms.handles(torch.sin)
+    def scale(self, call):
+        self.calls += 1
+        return call.proceed() * self.calls
+
+
+class WorksOnlyUntilItsExit(Plain):
+    factor = 2
+
+    def handle(self, func, args, kwargs):
+        return func(*args, **kwargs) * self.factor
+
+    def __exit__(self, *exception):
+        self.factor = 1
+        super().__exit__(*exception)
+
+
+class TwoFaults(MissesTheMethod, StaysOnAfterAnException):
+    pass
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("mode", "faults", "named"),
+    [
+        (MissesTheKeyword, ["spelling"], "weight=y"),
+        (CutsOffOneFunction, ["lower"], "torch.ones"),
+        (LeaksFromItsHandler, ["stack"], "torch.tril"),
+        (DiffersWhenCompiled, ["compile"], "relu"),
+        (CountsItsCalls, ["checkpoint"], "sin"),
+        (TwoFaults, ["spelling", "stack"], "2 faults"),
+        slow(MissesTheMethod, ["spelling"], "x.relu()"),
+        slow(MissesARareMethod, ["spelling"], "x.cumsum"),
+        slow(CutsOffEverything, ["lower"], "relu"),
+        slow(StaysOnAfterAnException, ["stack"], "exception in the mode's block"),
+        slow(FiresAgainInTheGraph, ["compile"], "mm"),
+        slow(WorksOnlyUntilItsExit, ["checkpoint"], "after the mode's block"),
+    ],
+)
+def test_each_fault_is_found_and_no_other(mode, faults, named):
+    with pytest.raises(AssertionError) as caught:
+        check_mode(mode)
+    message = str(caught.value)
+    assert [fault for fault, sentence in FAULTS.items() if sentence in message] == faults, message
+    assert named in message
+    assert ms.stack() == ()
+
+
+class Noisy(ms.Mode):
+    @ms.handles(F.linear, torch.add)
+    def jitter(self, call):
+        result = call.proceed()
+        return result + torch.randn_like(result)
+
+
+class Shortcuts(ms.Mode):
+    @ms.handles(F.dropout)
+    def keep(self, call):
+        return call["input"]
+
+    @ms.handles(torch.exp)
+    def refuse(self, call):
+        raise ValueError("exp is not allowed here")
+
+    @ms.handles(torch.ones)
+    def place(self, call):
+        return call.proceed(device="cpu")
+
+
+@pytest.mark.parametrize(
+    "make_mode",
+    [
+        Plain,
+        slow(BaseTorchFunctionMode),
+        slow(ms.Mode),
+        slow(Noisy),
+        slow(Shortcuts),
+        slow(lambda: ms.device("meta"), id="device"),
+        slow(lambda: ms.modes.DefaultDtype(torch.float64), id="DefaultDtype"),
+        slow(lambda: ms.modes.Replace({F.relu: F.silu, torch.sum: torch.mean}), id="Replace"),
+        slow(ms.modes.MetaInit),
+        slow(ms.modes.SkipInit),
+        slow(ms.modes.Record),
+        ms.modes.CheckFinite,
+    ],
+)
+def test_a_sound_mode_is_not_accused(make_mode):
+    assert check_mode(make_mode) is None
+
+
+def test_the_callers_layers_and_random_state_are_left_alone():
+    with ms.device("meta"), ms.modes.Record() as record:
+        before = ms.stack(), random.getstate(), torch.get_rng_state()
+        with contextlib.suppress(AssertionError):
+            check_mode(StaysOnAfterAnException)
+        assert (ms.stack(), random.getstate()) == before[:2]
+    assert torch.equal(torch.get_rng_state(), before[2])
+    assert not record.rows
+
+
+def test_a_mode_under_which_nothing_runs_fails():
+    class Broken(ms.Mode):
+        def fallback(self, call):
+            return call.procede()
+
+    with pytest.raises(AssertionError, match=r"Every call fails.*AttributeError"):
+        check_mode(Broken)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(Plain(), "pass its class"), (3, "pass its class"), (dict, "not a Torch")],
+)
+def test_it_needs_a_maker_of_modes(wrong, message):
+    with pytest.raises(TypeError, match=message):
+        check_mode(wrong)
+
+
+@pytest.mark.slow
+def test_it_needs_no_pytest():
+    script = "import sys; sys.modules['pytest'] = None; import modestack as ms"
+    subprocess.run([sys.executable, "-c", f"{script}; ms.testing.check_mode(ms.Mode)"], check=True)
