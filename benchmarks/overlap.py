@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from modestack.distributed import CommTensor, auto_wait
 
-ROUNDS = 41
+ROUNDS = 21
 WORKLOADS = {"16 products of 384 × 384": (16, 384), "1,000 products of 64 × 64": (1000, 64)}
 
 

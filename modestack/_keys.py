@@ -243,7 +243,7 @@ class Keyer:
         return None
 
     def _object(self, value: Any) -> Key:
-        kind = type(value)
+        kind: Any = type(value)
         if id(value) in self.objects:
             return TEXT, kind, f"object {self.objects[id(value)][0]} again"
         if kind.__hash__ is None and not (self.objects and attributes(value)):

@@ -119,7 +119,7 @@ def wrapper_like(cls: type[_T], inner: Tensor) -> _T:
     _set_conj(wrapper, inner.is_conj())
     _set_neg(wrapper, inner.is_neg())
     follow(wrapper, inner)
-    return wrapper  # type: ignore[return-value]
+    return wrapper
 
 
 def follow(wrapper: Tensor, inner: Tensor) -> None:

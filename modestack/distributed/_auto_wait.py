@@ -56,7 +56,7 @@ class _Operators(EagerDispatchMode):
     """The part that sees operators. Only a dispatch mode sees backward, and every collective."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.started: dict[Transfer, None] = {}
 
     @eager
@@ -73,7 +73,7 @@ class _Operators(EagerDispatchMode):
         # Torch pops whatever is on top, which need not be us.
         modes = dispatch_modes()
         above = [pop_dispatch_mode() for _ in modes[modes.index(self) + 1 :]]
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         for mode in reversed(above):
             push_dispatch_mode(mode)
 

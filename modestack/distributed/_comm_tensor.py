@@ -61,7 +61,7 @@ class CommTensor(Tensor):
     def __init__(self, tensor: Tensor) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         before_function(Tensor.__repr__, (self,), {})
         return f"CommTensor({self._outside()!r})"
 
@@ -108,7 +108,7 @@ class CommTensor(Tensor):
 
     @classmethod
     @eager
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: Callable[..., Any],
         types: Iterable[type],
@@ -144,7 +144,7 @@ class CommTensor(Tensor):
 
 class _Wrapping(EagerDispatchMode):
     def __init__(self, kind: type[CommTensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.kind = kind
 
     @eager

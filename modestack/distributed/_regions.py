@@ -90,5 +90,5 @@ def _strided(tensor: Tensor, whole_storage: bool) -> Region:
             dims[-1] = dims[-1][0], (dims[-1][1] + 1) * length - 1
         elif stride and length > 1:
             dims.append((stride * size, length - 1))
-    first = start + offset * size
+    first = start + int(offset) * size
     return Region(space, first, first + sum(s * n for s, n in dims), tuple(dims))
