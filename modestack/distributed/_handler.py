@@ -47,7 +47,7 @@ class MeshMode(ms.Mode):
         self._backward = BackwardRoutes(mesh, strict)
         self._process = os.getpid()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def fallback(self, call: ms.Call) -> Any:
         if call.func in _BOOKKEEPING:
             return call.proceed()

@@ -78,14 +78,14 @@ class Norms(MeshMode):
         if not shape or x.shape[dims.start :] != tuple(shape) or not _fit(x, shape, weight, bias):
             return refuse(call)
         local = to_local(x, layout)
-        affine = replicated(layout.all_groups, weight, bias)
+        weight, bias = replicated(layout.all_groups, weight, bias)
         contiguous = Layout.get(layout.mesh, layout.placements, layout.shape)
         if not layout.mesh_dims(*dims):
             # DTensor can do this too, but with one message for each parameter's gradient.
-            return from_local(F.layer_norm(local, shape, *affine, call["eps"]), contiguous)
+            return from_local(F.layer_norm(local, shape, weight, bias, call["eps"]), contiguous)
         local = as_autocast_would(lambda t: torch.layer_norm(t, [2]), local)
         mine = tuple(slice(layout.spans[d].start, layout.spans[d].stop) for d in dims)
-        weight, bias = (t if t is None else t[mine] for t in affine)
+        weight, bias = (t if t is None else t[mine] for t in (weight, bias))
         moments = _moments(local, dims, layout.groups(*dims), math.prod(shape))
         return from_local(_normalize(local, *moments, call["eps"], weight, bias), contiguous)
 

@@ -64,7 +64,7 @@ def common_stream(
     if device.type == "meta" or mesh.get_coordinate() is None:
         yield
         return
-    get_state, set_state = _accessors(device, generator)
+    get_state, reseed = _accessors(device, generator)
     mine = digest(get_state())
     high, negated_low = largest(mesh, [mine, -mine])
     sharded = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
@@ -72,22 +72,23 @@ def common_stream(
         yield
         return
 
-    def state_for(*seeds: int) -> torch.Tensor:
-        seed = digest(torch.tensor(seeds, device="cpu"))
-        return torch.Generator(device).manual_seed(seed).get_state()
-
-    set_state(state_for(high, 0, *(mesh.get_local_rank(dim) for dim in sharded)))
+    reseed(_mixed(high, 0, *(mesh.get_local_rank(dim) for dim in sharded)))
     try:
         yield
     finally:
         # Shards differ in size, so moving on by what was drawn would split generators that agree.
-        set_state(state_for(mine))
+        reseed(_mixed(mine))
+
+
+def _mixed(*numbers: int) -> int:
+    return digest(torch.tensor(numbers, device="cpu"))
 
 
 def _accessors(device: torch.device, generator: torch.Generator | None) -> tuple[Any, Any]:
-    if generator is not None:
-        return generator.get_state, generator.set_state
-    if device.type == "cpu":
-        return torch.get_rng_state, torch.set_rng_state
+    """Functions that read the state of, and seed, the generator that a draw will use."""
+    if generator is not None or device.type == "cpu":
+        generator = generator or torch.default_generator
+        return generator.get_state, generator.manual_seed
     module = torch.get_device_module(device)
-    return partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
+    reseed = getattr(module, "manual_seed_all", None) or module.manual_seed
+    return partial(module.get_rng_state, device), reseed

@@ -45,12 +45,12 @@ class Router(TorchDispatchMode):
     """`mesh` is the one over which plain random numbers agree. DTensors bring their own."""
 
     def __init__(self, mesh: DeviceMesh, strict: bool, on_trial: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
         self.strict = strict
         self.on_trial = on_trial
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

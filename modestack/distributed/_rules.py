@@ -1,6 +1,6 @@
 """Operators that DTensor gets wrong or gathers, written in terms of those that it gets right."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from modestack._torch.operators import foreach_norm
 
 aten = torch.ops.aten
-Dims = int | Sequence[int] | None
+Dims = int | list[int] | None
 
 
 def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
