@@ -33,11 +33,10 @@ PROVEN = _names("""
     linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex
     linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular
     linalg_vector_norm logcumsumexp logsumexp lu_unpack max median min mm mode nanmedian nansum
-      new_empty new_empty_strided new_full new_ones
-    new_zeros permute prod repeat roll scatter scatter_add select select_backward select_scatter
-    slice slice_backward slice_scatter sort split split_with_sizes split_with_sizes_copy squeeze
-    stack std sum t topk transpose tril triu unbind unsqueeze var var_mean view view_as_complex
-    view_as_real
+    new_empty new_empty_strided new_full new_ones new_zeros permute prod repeat roll scatter
+    scatter_add select select_backward select_scatter slice slice_backward slice_scatter sort
+    split split_with_sizes split_with_sizes_copy squeeze stack std sum t topk transpose tril triu
+    unbind unsqueeze var var_mean view view_as_complex view_as_real
 """)
 
 # Optimizers' operators: each applies one other operator to every tensor of a list.
