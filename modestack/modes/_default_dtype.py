@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import modestack as ms
@@ -25,9 +26,9 @@ def _functions(names: str) -> list[Any]:
 
 
 _FLOAT_FACTORIES = _functions(
-    "empty empty_permuted empty_strided eye ones rand randn zeros scalar_tensor range from_file "
+    "empty empty_permuted empty_strided eye ones rand randn zeros scalar_tensor from_file "
     "bartlett_window blackman_window hamming_window hann_window kaiser_window "
-    "fft.fftfreq fft.rfftfreq"
+    "fft.fftfreq fft.rfftfreq ops.aten.range"
 )
 _SPARSE_FACTORIES = _functions(
     "sparse_coo_tensor sparse_compressed_tensor sparse_csr_tensor sparse_csc_tensor "
@@ -38,8 +39,10 @@ _TO_FLOAT = _functions(
     "acos acosh angle asin asinh atan atan2 atanh copysign corrcoef cos cosh cumulative_trapezoid "
     "deg2rad digamma erf erfc erfinv exp exp2 expm1 i0 ldexp lgamma log log10 log1p log2 logit "
     "logsumexp mvlgamma polygamma rad2deg reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh "
-    "trapezoid trapz xlogy Tensor.__rtruediv__"
+    "trapezoid trapz xlogy gradient Tensor.__rtruediv__"
 )
+_TO_FLOAT += [F.softsign, F.tanhshrink, F.pairwise_distance, F.poisson_nll_loss]
+_TO_FLOAT += [F.cosine_embedding_loss, F.margin_ranking_loss, F.triplet_margin_loss]
 _TO_FLOAT += [
     func
     for module in (torch.fft, torch.special)

@@ -56,9 +56,9 @@ def _callers() -> Iterator[tuple[str, CodeType, int]]:
 
 
 @constant
-def caller() -> tuple[str, str]:
-    """The module and the function that made the call being handled."""
-    return next(((module, code.co_name) for module, code, _ in _callers()), ("", ""))
+def caller() -> str:
+    """The function that made the call being handled, as "module:name"."""
+    return next((f"{module}:{code.co_name}" for module, code, _ in _callers()), ":")
 
 
 def users_line() -> str:

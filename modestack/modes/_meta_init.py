@@ -40,17 +40,18 @@ class MetaInit(ms.Mode):
 
 
 @constant
-def _add_hook() -> None:
+def _add_hook() -> bool:
     """No mode sees `nn.Parameter(...)`. The hook does nothing wherever `MetaInit` is off."""
     if not _hooks:
         _hooks.append(register_module_parameter_registration_hook(_on_registration))
+    return True
 
 
 # For each outermost MetaInit, the meta twin of each real parameter that it has met.
 _twins: Any = WeakIdKeyDictionary()
 
 
-def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> Tensor | None:
+def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     if ms.find(MetaInit) is None or parameter.is_meta:
         return None
     outermost = next(layer.mode for layer in ms.stack() if isinstance(layer.mode, MetaInit))

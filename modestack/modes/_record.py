@@ -11,12 +11,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import modestack as ms
 from modestack._torch.dynamo import break_graph, tracing
-from modestack._torch.peeking import unobserved
+from modestack._torch.peeking import jit_tracing, unobserved
 from modestack.modes._describe import is_attribute, leaves, name_of, users_line
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
@@ -90,7 +89,7 @@ def _shapes(call: ms.Call) -> str:
 
 
 def _shape(tensor: Tensor) -> str:
-    if not torch.jit.is_tracing():  # which would make the sizes tensors of its graph
+    if not jit_tracing():  # which would make the sizes tensors of its graph
         with contextlib.suppress(RuntimeError):  # a nested tensor, or a lazy parameter
             return str(tuple(tensor.shape))
     return "(?)"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import modestack as ms
-from modestack._torch.dynamo import constant
+from modestack._torch.dynamo import precomputed
 from modestack.modes._describe import name_of
 
 
@@ -49,8 +49,8 @@ class Replace(ms.Mode):
         return frozenset(self._replacements.items())
 
 
-@constant
-def _handling(base: type[Replace], *functions: Any) -> type[Replace]:
+@precomputed
+def _handling(base: Any, *functions: Any) -> type[Replace]:
     return _subclass(base, frozenset(functions))
 
 

@@ -39,8 +39,8 @@ class SkipInit(ms.Mode):
 
     @ms.handles(Tensor.uniform_, Tensor.normal_)
     def draw(self, call: ms.Call) -> Any:
-        is_sample = caller()[0].startswith("torch.distributions.")
-        return call.proceed() if is_sample else call["self"]
+        is_sample = caller().startswith("torch.distributions.")
+        return call.proceed() if is_sample else call.args[0]
 
     @ms.handles(Tensor.is_meta)
     def is_meta(self, call: ms.Call) -> Any:
@@ -53,7 +53,7 @@ class SkipInit(ms.Mode):
         Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_, Tensor.copy_, Tensor.__setitem__
     )
     def write(self, call: ms.Call) -> Any:
-        return call["self"] if _in_elaborate_initialiser() else call.proceed()
+        return call.args[0] if _in_elaborate_initialiser() else call.proceed()
 
     @ms.handles(torch.linalg.qr)
     def qr(self, call: ms.Call) -> Any:
@@ -65,5 +65,5 @@ class SkipInit(ms.Mode):
 
 
 def _in_elaborate_initialiser() -> bool:
-    module, function = caller()
+    module, function = caller().split(":")
     return module == "torch.nn.init" and function.endswith(_ELABORATE)

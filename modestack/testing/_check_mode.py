@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 import modestack as ms
 from modestack._torch.operators import TorchDispatchMode
 from modestack._torch.peeking import observed, unobserved
-from modestack._torch.stack import ThreadState, modes_apply
+from modestack._torch.stack import ThreadState, modes_apply, push
 from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same
 
 MakeMode = Callable[[], TorchFunctionMode]
@@ -158,7 +158,7 @@ class _Kernels(TorchDispatchMode):
     """Notes which operators run, and whether they came through `below`."""
 
     def __init__(self, below: _Below) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.below = below
         self.through: set[object] = set()
         self.around: set[object] = set()
@@ -217,7 +217,7 @@ def _state() -> object:
 
 def _changed_stack(make_mode: MakeMode) -> str | None:
     def after_block(error: Exception | None) -> bool:
-        _Below().__enter__()
+        push(_Below())
         before = _state()
         with contextlib.suppress(Exception), make_mode():
             if error is not None:
@@ -226,7 +226,7 @@ def _changed_stack(make_mode: MakeMode) -> str | None:
 
     def after_call(form: str) -> bool:
         values, below = operands(), _Below()
-        below.__enter__()
+        push(below)
         outside = _state()
         with contextlib.suppress(Exception), make_mode():
             inside, below.failing = _state(), True

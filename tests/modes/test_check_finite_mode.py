@@ -1,6 +1,7 @@
 import math
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +13,8 @@ from modestack.modes import CheckFinite, Record, SkipInit
 
 def run(source, **options):
     x = torch.tensor([-1.0, 0.0, 1e30])
-    names = {**globals(), "x": x, "nan": torch.full((3,), math.nan)}
+    names = {"x": x, "nan": torch.full((3,), math.nan)}
+    names.update(torch=torch, nn=nn, F=nn.functional, np=np, math=math)
     with CheckFinite(**options):
         exec(source, names)
 

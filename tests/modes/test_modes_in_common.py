@@ -68,9 +68,14 @@ def backend():
     return CompileCounterWithBackend("aot_eager")
 
 
+SHOWS_LITERALS = torch.__version__ >= "2.13"  # 2.11 compiles torch.tensor without asking modes
+
+
 def dtypes(x):
     n = torch.arange(x.shape[0])
-    made = torch.ones(2), torch.tensor([[1, 0.1]]), torch.full((2,), 0.1), torch.arange(0, 1, 0.3)
+    made = [torch.ones(2), torch.full((2,), 0.1), torch.arange(0, 1, 0.3)]
+    if SHOWS_LITERALS:
+        made.append(torch.tensor([[1, 0.1]]))
     return *made, n, n / 3, n * 0.1, n.sqrt(), torch.where(x > 0, 0.1, 0.2), x + 1, x.sin()
 
 
