@@ -22,21 +22,21 @@ ELEMENTWISE = _names("""
 """)
 
 PROVEN = _names("""
-    _conj _fft_c2c _fft_c2r _fft_r2c _index_put_impl _linalg_det _linalg_eigh _linalg_slogdet
-    _linalg_solve_ex _linalg_svd _log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _conj _fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
+    _linalg_svd _log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data _unsafe_view addmm alias amax amin argmax argmin baddbmm bmm bucketize
-    cat cholesky_inverse cholesky_solve constant_pad_nd cummax cummin cumprod cumsum detach
-    diag_embed diagonal diagonal_copy diagonal_scatter dot embedding embedding_dense_backward
-    expand expand_copy flip gather grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d
+    cat cholesky_inverse cholesky_solve constant_pad_nd cummax cummin cumprod cumsum diag_embed
+    diagonal diagonal_copy diagonal_scatter dot embedding embedding_dense_backward expand
+    expand_copy flip gather grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d
     grid_sampler_3d_backward histc index index_fill index_put index_reduce index_select kthvalue
-    linalg__powsum linalg_cholesky_ex linalg_cross linalg_eig linalg_householder_product
-    linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex
-    linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular
-    linalg_vector_norm logcumsumexp logsumexp lu_unpack max median min mm mode nanmedian nansum
-    new_empty new_empty_strided new_full new_ones new_zeros permute prod repeat roll scatter
-    scatter_add select select_backward select_scatter slice slice_backward slice_scatter sort
-    split split_with_sizes split_with_sizes_copy squeeze stack std sum t topk transpose tril triu
-    unbind unsqueeze var var_mean view view_as_complex view_as_real
+    linalg_cholesky_ex linalg_cross linalg_eig linalg_householder_product linalg_inv_ex
+    linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve
+    linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular linalg_vector_norm
+    logcumsumexp logsumexp lu_unpack max median min mm mode nanmedian nansum new_empty
+    new_empty_strided new_full new_ones new_zeros permute prod repeat roll scatter scatter_add
+    select select_backward select_scatter slice slice_backward slice_scatter sort split
+    split_with_sizes split_with_sizes_copy squeeze stack std sum t topk transpose tril triu unbind
+    unsqueeze var var_mean view view_as_complex view_as_real
 """)
 
 # Optimizers' operators: each applies one other operator to every tensor of a list.

@@ -16,7 +16,7 @@ MAY_RAISE = ("as_strided", "stft", "istft", "tensor_split")
 # Each of these is wrong, in some release, if DTensor's rule is followed as it stands.
 TREACHEROUS = [
     *("amax", "cumsum", "index_put", "linalg.vector_norm", "max.reduction_with_dim", "mean"),
-    *("scatter_add", "select", "squeeze", "unflatten", "view"),
+    *("argmax", "scatter_add", "select", "squeeze", "unflatten", "view"),
 ]
 
 

@@ -242,7 +242,7 @@ def test_autograd_grad_keeps_plain_inputs_plain(ms_mesh):
 
 @two_ranks
 def test_double_backward_through_a_model(ms_mesh):
-    compare(ms_mesh, randomized(Net()), randn(3, 2, 2, 5), -1, twice=True)
+    compare(ms_mesh, randomized(Net()), randn(3, 2, 2, 5), -1, strict=False, twice=True)
 
 
 @two_ranks
