@@ -2,17 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from modestack._torch import private_names
 
 with private_names():
-    from torch._C import DisableTorchFunction, _current_graph_task_id, _DisableTorchDispatch
+    from torch._C import (
+        DisableTorchFunction,
+        _are_functorch_transforms_active,
+        _current_graph_task_id,
+        _DisableTorchDispatch,
+    )
     from torch.distributed._composable_state import _get_module_state, _module_state_mapping
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
     from torch.utils._python_dispatch import _disable_current_modes
@@ -22,6 +28,17 @@ without_dispatch_modes = _disable_current_modes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class Function(torch.autograd.Function):
+    """torch's, with a type for `apply`."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable`, keeping the function's type."""
+    return cast(Callable[_P, _R], torch.compiler.disable(function))
 
 
 def unseen(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -75,6 +92,13 @@ def alias(tensor: DTensor) -> Tensor:
         result = Tensor.detach(tensor)
         result.data = local
     return result
+
+
+def may_be_differentiated(tensor: Tensor) -> bool:
+    """Forward mode and `torch.func` count too, though they leave `requires_grad` alone."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 def run_last(node: Any) -> None:

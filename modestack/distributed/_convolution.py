@@ -41,9 +41,9 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     if layout is None or (plan := planned(_plan, call, layout, operands, transposed)) is None:
         return NotImplemented
     stencil, lean = plan
-    operands = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
+    parts = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
     # Autocast does not reach a backward of ours. Casting first also halves the halos.
-    local, weight, bias = _cast(operands, stencil.dtype)
+    local, weight, bias = _cast(parts, stencil.dtype)
     if lean is None or _is_watched(call, weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     others = stencil.cuts[:-1]

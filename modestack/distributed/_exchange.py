@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from modestack._torch import shards
 from modestack.distributed._layout import Axis, dense_stride, memory_order
 
 
@@ -137,7 +138,7 @@ def give_back(grad: Tensor, exchange: Exchange, window: range) -> Tensor:
     return cast(Tensor, _GiveBack.apply(grad, exchange, window))
 
 
-class _Fetch(torch.autograd.Function):
+class _Fetch(shards.Function):
     @staticmethod
     def forward(
         ctx: Any, local: Tensor, exchange: Exchange, window: range, fill: complex
@@ -150,7 +151,7 @@ class _Fetch(torch.autograd.Function):
         return give_back(grad, *ctx.geometry), None, None, None
 
 
-class _GiveBack(torch.autograd.Function):
+class _GiveBack(shards.Function):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, exchange: Exchange, window: range) -> Tensor:
         ctx.geometry = exchange, window

@@ -118,7 +118,7 @@ class _Batch:
 _batches: WeakValueDictionary[int, _Batch] = WeakValueDictionary()
 
 
-class _Deposit(torch.autograd.Function):
+class _Deposit(shards.Function):
     @staticmethod
     def forward(ctx: Any, use: _Use, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -142,7 +142,7 @@ class _Collect(_Deposit):
         return None, *ctx.use.batches.pop(shards.current_backward()).take(ctx.use)
 
 
-class _Sum(torch.autograd.Function):
+class _Sum(shards.Function):
     """Sums tensors of one dtype over the ranks, in one message for each group."""
 
     @staticmethod

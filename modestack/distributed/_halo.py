@@ -3,18 +3,18 @@
 import operator
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from modestack._torch.shards import uncompiled
 from modestack.distributed._exchange import Exchange, fetch
 from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, to_local
 from modestack.distributed._shard import wrap_dim
 
 
-@torch.compiler.disable
+@uncompiled
 def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     """This rank's shard as a plain tensor, widened along `dim` by its neighbours' edges.
 

@@ -153,7 +153,7 @@ class Layout:
         if not isinstance(tensor, DTensor):
             return tensor[tuple(slice(span.start, span.stop) for span in self.spans)].detach()
         if shards.spec_of(tensor).placements != self.placements:
-            tensor = tensor.detach().redistribute(placements=self.placements)
+            tensor = cast(DTensor, tensor.detach()).redistribute(placements=self.placements)
         return shards.alias(tensor)
 
     @cached_property
@@ -210,7 +210,7 @@ def to_local(tensor: Tensor, layout: Layout, grad_layout: Layout | None = None) 
     the ranks' gradients of the result make up a whole; by default, as `layout.plain`. The result
     may share memory with `tensor`.
     """
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
+    if not shards.may_be_differentiated(tensor):
         return layout.unwrap(tensor)
     return cast(Tensor, _ToLocal.apply(tensor, layout, grad_layout or layout.plain))
 
@@ -222,12 +222,12 @@ def from_local(local: Tensor, layout: Layout, grad_layout: Layout | None = None)
     Its gradient, wherever it arrives, is redistributed to `grad_layout`; by default to
     `layout.plain`, so that each term of a `Partial` sum gets the whole gradient.
     """
-    if not (local.requires_grad and torch.is_grad_enabled()):
+    if not shards.may_be_differentiated(local):
         return layout.wrap(local.detach())
     return cast(DTensor, _FromLocal.apply(local, layout, grad_layout or layout.plain))
 
 
-class _ToLocal(torch.autograd.Function):
+class _ToLocal(shards.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Layout, grad_layout: Layout) -> Tensor:
         ctx.layouts = layout, grad_layout
@@ -242,7 +242,7 @@ class _ToLocal(torch.autograd.Function):
         return to_local(grad, layout.whole) if ctx.was_plain else grad, None, None
 
 
-class _FromLocal(torch.autograd.Function):
+class _FromLocal(shards.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout, grad_layout: Layout) -> DTensor:
         ctx.set_materialize_grads(False)

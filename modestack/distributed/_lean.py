@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from modestack._torch.shards import unseen
+from modestack._torch.shards import Function, unseen
 from modestack.distributed._exchange import Exchange, fetch, give_back, overlap, section
 from modestack.distributed._stencil import Reach, Stencil
 
@@ -86,7 +86,7 @@ class LeanConvolution:
         return [_Edge(run, reach.reads(run)) for run in runs]
 
 
-class _Convolve(torch.autograd.Function):
+class _Convolve(Function):
     @staticmethod
     def forward(
         ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: LeanConvolution

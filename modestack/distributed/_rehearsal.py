@@ -42,7 +42,7 @@ def planned(
 
 @unseen
 def _signature(call: ms.Call, operands: Sequence[Any], device: str) -> Hashable:
-    def frozen(value: Any) -> Hashable:
+    def frozen(value: Any) -> Any:
         if type(value) is int or value is None:
             return value
         if isinstance(value, tuple | list):

@@ -21,11 +21,11 @@ from modestack.distributed._rehearsal import order_of
 class Taps(NamedTuple):
     """Tables of shape (taps, outputs) for one dim."""
 
-    index: Tensor
+    sources: Tensor
     weight: Tensor | None = None  # None for one tap that is copied, or taps that compete
 
     def reads(self, outputs: range) -> range:
-        index = self.index[:, outputs.start : outputs.stop]
+        index = self.sources[:, outputs.start : outputs.stop]
         return range(int(index.min()), int(index.max()) + 1) if outputs else range(0)
 
 
@@ -95,7 +95,7 @@ class Resampling:
 
 
 def _pick(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    return tensor.index_select(dim, index.flatten()).unflatten(dim, index.shape)
+    return torch.unflatten(tensor.index_select(dim, index.flatten()), dim, index.shape)
 
 
 def bins(size: int, count: int, dtype: torch.dtype) -> Taps:

@@ -2,16 +2,16 @@
 
 import operator
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
+from modestack._torch.shards import uncompiled
 from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, from_local, memory_order, to_local
 
 
-@torch.compiler.disable
+@uncompiled
 def shard(tensor: Tensor, dim: int | tuple[int | None, ...] | None) -> DTensor:
     """Keeps this rank's part of `tensor`, which is whole and the same on every rank.
 

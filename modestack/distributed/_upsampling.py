@@ -117,7 +117,8 @@ def _measure(call: ms.Call, layout: Layout, outputs: tuple[int, ...], dim: int) 
         response = F.interpolate(probe, scale_factor=along(scales[dim], 1.0), **_options(call))
     else:
         response = F.interpolate(probe, along(outputs[dim], across), **_options(call))
-    weight, numbered = response[:, 0, *along(slice(None), 0)].cpu().contiguous().split(count)
+    line = response.movedim(2 + dim, 1).flatten(2)[:, :, 0]
+    weight, numbered = line.cpu().contiguous().split(count)
     index = (numbered / weight).nan_to_num(0, 0, 0).round().long() * count + offsets.cpu()
     heaviest = index.gather(0, weight.abs().argmax(0, keepdim=True))
     return Taps(index.where(weight != 0, heaviest), weight if width > 1 else None)

@@ -18,6 +18,7 @@ from spatial_checks import (
     treat_shards_as_large,
 )
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
@@ -292,6 +293,14 @@ def test_changing_the_input_before_backward_raises_as_in_torch(ms_mesh):
         x += F.conv2d(x, WEIGHT.clone().requires_grad_(), padding=1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             x.sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_forward_mode_raises_rather_than_lose_a_tangent(ms_mesh):
+    with on_mesh(ms_mesh), forward_ad.dual_level():
+        weight = forward_ad.make_dual(WEIGHT, WEIGHT)
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            F.conv2d(shard(X, 0), weight)
 
 
 class Shifted(ms.Mode):
