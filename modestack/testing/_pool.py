@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 SESSION_SECONDS = 300.0  # for a rank's session to start, or to end
-# How long the other ranks may go on once one has failed or skipped. They are usually stuck in a
-# collective, but those that fail too are worth hearing.
-GRACE_SECONDS = 2.0
+# How long the other ranks may go on once one has stopped. After a failure they are usually stuck in
+# a collective, but those that fail too are worth hearing. After a skip they are usually just late.
+FAILURE_GRACE_SECONDS = 2.0
+SKIP_GRACE_SECONDS = 15.0
 
 Outcome = Literal["died", "failed", "hung", "xfailed", "skipped"]
 
@@ -159,8 +160,10 @@ class Pool:
                     busy.remove(rank)
                 elif message is not None:
                     findings.append(message)
-                    reusable &= message.outcome == "skipped"
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                    skipped = message.outcome == "skipped"
+                    reusable &= skipped
+                    grace = SKIP_GRACE_SECONDS if skipped else FAILURE_GRACE_SECONDS
+                    deadline = min(deadline, time.monotonic() + grace)
                     if message.outcome == "died":
                         busy.remove(rank)
         self.reusable = reusable and not busy

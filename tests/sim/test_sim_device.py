@@ -268,9 +268,9 @@ def test_operator_samples_give_the_cpus_values():
         torch.manual_seed(0)
         return op(first, *args, **({**kwargs, "device": device} if "device" in kwargs else kwargs))
 
-    # No defined values; not dense; an argument that must stay on the cpu; CUDA only.
-    left_out = ("empty", "resize", "sparse", "tensor_split", "jiterator")
-    ops = [op for op in op_db if not any(word in op.name for word in left_out)]
+    # No defined values; not dense; wants a cpu argument; CUDA only; reads outside its input.
+    left_out = ("empty", "resize", "sparse", "tensor_split", "jiterator", "partial_views")
+    ops = [op for op in op_db if not any(word in op.full_name for word in left_out)]
     for op in (op for op in ops if torch.float32 in op.dtypes):
         for sample in list(op.sample_inputs("cpu", torch.float32))[:3]:
             torch.testing.assert_close(
