@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from . import _workers  # noqa: F401  (hooks the start of DataLoader workers)
 from ._cache import cache_by_layout
 from ._call import Call
-from ._carry import isolated
 from ._checkpoint import checkpoint
 from ._device import device, get_default_device, set_default_device
 from ._errors import StackError
@@ -24,6 +23,7 @@ from ._mode import Mode, handles
 from ._snapshot import Snapshot, snapshot
 from ._suspend import suspend, suspend_all
 from ._use import enable, use
+from ._wrapping import isolated
 
 __all__ = [
     "Call",

@@ -66,22 +66,27 @@ def _is_int_list(parameter: Parameter) -> bool:
     return parameter.type in ("List[int]", "List[SymInt]")
 
 
+# How badly a value fits a parameter. The overload with the lowest sum is the one that was called.
+_EXACT, _CONVERTED, _BOOL_FOR_INT, _SCALAR_FOR_OTHER, _UNKNOWN_KEYWORD, _WRONG = 0, 1, 2, 3, 50, 100
+
+
 def _misfit(parameter: Parameter, kind: type) -> int:
-    """0 if this is the type that the parameter asks for, a little if torch converts it, or 100."""
     wanted = parameter.type
     if wanted is None or (kind is NoneType and parameter.optional):
-        return 0
+        return _EXACT
     if wanted.startswith("List["):
         if issubclass(kind, list | tuple):
-            return 0
-        return 1 if _is_int_list(parameter) and kind is not bool and issubclass(kind, _INT) else 100
+            return _EXACT
+        is_int = kind is not bool and issubclass(kind, _INT)
+        return _CONVERTED if is_int and _is_int_list(parameter) else _WRONG
     accepted = _ACCEPTS.get(wanted)
     if accepted is None:
-        return 1
+        return _CONVERTED
     if issubclass(kind, accepted):
-        return 2 if kind is bool and accepted is _INT else 0
+        return _BOOL_FOR_INT if kind is bool and accepted is _INT else _EXACT
+    takes_scalars = wanted == "Tensor" or accepted in (_INT, _NUMBER)
     is_scalar = issubclass(kind, (torch.Tensor, *_NUMBER))
-    return 3 if is_scalar and (wanted == "Tensor" or accepted in (_INT, _NUMBER)) else 100
+    return _SCALAR_FOR_OTHER if is_scalar and takes_scalars else _WRONG
 
 
 def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] | None:
@@ -100,9 +105,8 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
             spread and (slot.default is REQUIRED or len(positional) > index + 1)
         ):
             places[slot.key] = ("from", index)
-            misfit += (
-                0 if slot.kind == "*" else 1 if issubclass(kind, (*_INT, torch.Tensor)) else 100
-            )
+            if slot.kind != "*":
+                misfit += _CONVERTED if issubclass(kind, (*_INT, torch.Tensor)) else _WRONG
             break
         places[slot.key] = ("at", index)
         misfit += _misfit(slot, kind)
@@ -116,18 +120,18 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
             continue
         parameter = parameter or named.get(_NUMPY.get(keyword, keyword))
         if parameter is None:  # a few bindings have keywords of their own
-            misfit += 50
+            misfit += _UNKNOWN_KEYWORD
             continue
         if parameter.key in places:
             return None
         places[parameter.key] = ("keyword", keyword)
         misfit += _misfit(parameter, kind)
 
-    for parameter in _unset(tuple(named.values()), places):
-        if parameter.default is REQUIRED:
+    for parameter in named.values():
+        if parameter.key not in places and parameter.default is REQUIRED:
             if not parameter.optional:
                 return None
-            misfit += 1
+            misfit += _CONVERTED
     return misfit, places
 
 
@@ -135,7 +139,7 @@ def _bind(func: Any, shape: Shape) -> tuple[Signature, dict[str, Place]]:
     matches = [(found, s) for s in signatures(func) if (found := _match(s, shape)) is not None]
     if not matches:
         types = ", ".join([*(kind.__name__ for kind in shape[0]), *(f"{k}=" for k in shape[1])])
-        raise TypeError(
+        raise ValueError(
             f"cannot name the arguments of {describe(func)}({types}): the call fits none of its "
             "current signatures. Use call.args and call.kwargs."
         )
@@ -153,8 +157,8 @@ def _named(func: Any, name: str) -> Parameter:
     raise UnknownArgument(f"{describe(func)} has no argument {name!r}. Its arguments are: {valid}")
 
 
-class UnknownArgument(KeyError, TypeError):
-    """A wrong key for `call[name]`, and a wrong keyword for `proceed`."""
+class UnknownArgument(KeyError):
+    """Like every error here, no TypeError: torch's operators turn those into NotImplemented."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -175,10 +179,6 @@ def translated(value: Any, dialect: Sequence[tuple[Any, Any]]) -> Any:
     return value
 
 
-def _unset(signature: Signature, places: dict[str, Place]) -> list[Parameter]:
-    return [parameter for parameter in signature if parameter.key not in places]
-
-
 def _default(parameter: Parameter) -> Any:
     if parameter.kind in ("*", "**"):
         return () if parameter.kind == "*" else {}
@@ -191,22 +191,14 @@ def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
     """Where a call of `func` has the argument that `handled` calls `name`.
 
     Returns the two parts of a `Place`, the default, and the dialects for reading and for writing.
-    The place is ("unset", keyword) if the caller left it out, or ("absent", None) if `func` has no
-    such argument.
+    The place is ("unset", keyword) if the caller left it out, or ("absent", None) if the overload
+    that was called has no such argument.
     """
     wanted = _named(handled, name)
     signature, places = _bind(func, shape)
-    same = [
-        p
-        for overload in (signature, *signatures(func))
-        # `arange(5)` has no place for a start or a step: that takes more in front of the 5.
-        if not any(q.key in _IMPLIED and q.default is REQUIRED for q in _unset(overload, places))
-        for p in overload
-        if p.key == wanted.key
-    ]
-    if not same:
+    actual = next((p for p in signature if p.key == wanted.key), None)
+    if actual is None:
         return "absent", None, _default(wanted), (), ()
-    actual = same[0]
     inward, outward = _dialect(actual, wanted), _dialect(wanted, actual)
     if wanted.key in places:
         return *places[wanted.key], None, inward, outward
@@ -244,4 +236,5 @@ def outline(handled: Any, func: Any, shape: Shape, added: tuple[str, ...]) -> tu
             keywords.append(p.name)
     keys = {p.key for p in target}
     extra = [(places[key], defaults[key], key) for key in places if key not in keys]
+    extra = [entry for entry in extra if not entry[2].startswith("_")]  # such as `_stacklevel`
     return tuple(positional), tuple(keywords), tuple(extra)

@@ -46,7 +46,10 @@ class Call:
         how, where, default, dialect, _ = locate(self._handled, self.func, self._shape(), name)
         if how == "unset" or how == "absent":
             return default.copy() if isinstance(default, (list, dict)) else default
-        return translated(self._fetch(how, where), dialect)
+        value = self._fetch(how, where)
+        if name == "padding_idx" and (None, -1) in dialect and value is not None and value < 0:
+            return value + len(self["weight"])  # `F.embedding` counts from the end; the op cannot
+        return translated(value, dialect)
 
     def proceed(self, /, **changes: Any) -> Any:
         """Passes the call on to the layers below, with these arguments changed."""
@@ -66,7 +69,7 @@ class Call:
 
     def redirect(self, function: Callable[..., Any]) -> Any:
         """Calls `function` instead, as if it were the function given to `@handles`."""
-        if self.func is self._handled:
+        if self.func == self._handled:  # property getters are equal, never identical
             return function(*self.args, **self.kwargs)
         args, kwargs, extra = self._as_handled({})
         if extra == ["inplace"]:  # autograd may need the input as it was
@@ -126,7 +129,7 @@ class Call:
 
     def _refuse(self, extra: list[str]) -> None:
         if extra:
-            raise TypeError(
+            raise ValueError(
                 f"this call of {describe(self.func)} cannot be made as one of "
                 f"{describe(self._handled)}, which has no argument {', '.join(extra)}. "
                 f"Handle {describe(self.func)} instead."

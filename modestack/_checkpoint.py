@@ -1,15 +1,20 @@
 """Activation checkpointing that recomputes under the forward's stack."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
-from ._snapshot import snapshot
+from ._records import Record
+from ._snapshot import Restore, frozen
+from ._stack import read
 from ._torch.dynamo import eager_frame, tracing
+from ._torch.patches import is_dispatch_mode
 from ._torch.stack import entries, replace
 
 _T = TypeVar("_T")
+_Context = AbstractContextManager[Any]
 
 
 @eager_frame
@@ -20,28 +25,61 @@ def checkpoint(
 
     Torch recomputes with no modes, which gives wrong gradients if one of them changes results.
     """
-    carried = _traced(function) if tracing() else for_recompute(function, first_call_too=False)
+    if tracing():
+        carried = _traced(function)
+    else:
+        recompute = Recompute()
+        carried = recompute.carry(function, after_forward=True)
+        if "context_fn" in kwargs and not use_reentrant:
+            contexts = kwargs["context_fn"]
+            kwargs["context_fn"] = lambda: recompute.watch_second(*contexts())
     result: _T = torch.utils.checkpoint.checkpoint(
         carried, *args, use_reentrant=use_reentrant, **kwargs
     )
     return result
 
 
-def for_recompute(function: Callable[..., _T], first_call_too: bool) -> Callable[..., _T]:
-    """`function` under the present stack. The forward, which comes first, is under it already."""
-    stack = snapshot()
-    restores = first_call_too
+class Recompute:
+    """The stack for a recompute: the present one, and on top what `context_fn` opens for it."""
 
-    @eager_frame
-    def carried(*args: Any, **kwargs: Any) -> _T:
-        nonlocal restores
-        if not restores:
-            restores = True
-            return function(*args, **kwargs)
-        with stack.restore():
-            return function(*args, **kwargs)
+    def __init__(self) -> None:
+        self._forward = frozen(read().active())
+        self._opened: tuple[Record, ...] = ()
 
-    return carried
+    def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
+        """`function` under that stack. With `after_forward`, the first call is left as it is."""
+
+        @eager_frame
+        def carried(*args: Any, **kwargs: Any) -> _T:
+            nonlocal after_forward
+            if after_forward:
+                after_forward = False
+                return function(*args, **kwargs)
+            with Restore(self._forward + self._opened):
+                return function(*args, **kwargs)
+
+        return carried
+
+    def watch(self, context: _Context) -> _Context:
+        # Torch looks at what selective checkpointing gives it, and those open no function mode.
+        return context if is_dispatch_mode(context) else _Watched(context, self)
+
+    def watch_second(self, forward: _Context, recompute: _Context) -> tuple[_Context, _Context]:
+        return forward, self.watch(recompute)
+
+
+class _Watched:
+    def __init__(self, context: _Context, recompute: Recompute) -> None:
+        self._context = context
+        self._recompute = recompute
+
+    def __enter__(self) -> None:
+        before = read().records
+        self._context.__enter__()
+        self._recompute._opened = frozen(r for r in read().active() if r not in before)
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
 
 
 def _traced(function: Callable[..., _T]) -> Callable[..., _T]:

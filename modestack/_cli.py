@@ -45,6 +45,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
 def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our arguments and the program's. Argparse alone would drop a `--` from the program's."""
     for index in range(1, len(argv) if argv[:1] == ["run"] else 0):
+        if argv[index].startswith("-m") and len(argv[index]) > 2:
+            return [*argv[:index], "-m", argv[index][2:]], list(argv[index + 1 :])
         if not argv[index].startswith("-") and argv[index - 1] not in ("--device", "--mode"):
             return list(argv[: index + 1]), list(argv[index + 1 :])
     return list(argv), []
@@ -83,8 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             set_default_device(int(options.device) if options.device.isdigit() else options.device)
         except (RuntimeError, ValueError) as error:
             run.error(f"--device {options.device}: {error}")
-    if (problem := program.problem()) is not None:
-        run.error(problem)
     for mode in modes:
         enable(mode)
+    if (problem := program.problem()) is not None:  # this imports a module's packages
+        run.error(problem)
     return program.run()

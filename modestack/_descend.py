@@ -1,7 +1,7 @@
 """Letting a mode see the calls inside one of torch's Python functions.
 
 The layers below must see the outer call first, and nothing of the inside. So a descending mode puts
-a `Descent` at the bottom, just above the pin, and passes the call on. If the call gets that far,
+a `Descent` at the bottom, just above the pin, as it passes the call on. If the call gets that far,
 the `Descent` runs the function's body under the pin and the descending modes alone.
 """
 
@@ -15,7 +15,7 @@ from ._call import Call
 from ._placer import BACKWARD, enter
 from ._torch.bodies import body
 from ._torch.dynamo import eager
-from ._torch.stack import DeviceContext, entries, replace
+from ._torch.stack import DeviceContext, depth, entries, entry_at, replace
 
 
 def can_descend(func: object) -> bool:
@@ -35,7 +35,7 @@ class Descent(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is not self.func:  # a call that a handler makes on the way
+        if func is not self.func:  # a call that someone else's mode makes on the way
             return _traced.call(func, args, kwargs or {})
         stack = entries()
         devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
@@ -46,20 +46,47 @@ class Descent(TorchFunctionMode):
             replace(stack)
 
 
-def descend(mode: Any, call: Call) -> Any:
-    """Passes `call` on, through `mode`'s fallback, so that `mode` will see what is inside it."""
-    stack = entries()
-    slot = 1 if stack and isinstance(stack[0], DeviceContext) else 0
-    upper = stack[slot] if slot < len(stack) else None
-    if isinstance(upper, Descent) and upper.func is call.func:
-        ours = Descent(call.func, [mode, *upper.modes])
-        replace([*stack[:slot], ours, *stack[slot + 1 :]])
-        displaced = [upper]
-    else:
-        ours = Descent(call.func, [mode])
-        replace([*stack[:slot], ours, *stack[slot:]])
-        displaced = []
+class _Descending(Call):
+    """A call that puts a `Descent` in place as it proceeds, so that a handler's others miss it."""
+
+    __slots__ = ("_modes",)
+    _modes: list[TorchFunctionMode]
+
+    def proceed(self, /, **changes: Any) -> Any:
+        descent = Descent(self.func, self._modes)
+        _insert(descent)
+        try:
+            return Call.proceed(self, **changes)
+        finally:
+            _remove(descent)
+
+
+def _slot() -> int:
+    return 1 if depth() and isinstance(entry_at(0), DeviceContext) else 0
+
+
+def _insert(descent: Descent) -> None:
+    stack, slot = entries(), _slot()
+    replace([*stack[:slot], descent, *stack[slot:]])
+
+
+def _remove(descent: Descent) -> None:
+    replace([entry for entry in entries() if entry is not descent])
+
+
+def handle(handler: Callable[[Call], Any], descending: list[TorchFunctionMode], call: Call) -> Any:
+    """Runs `handler` for a call that `descending`, and any such modes above, will look into."""
+    slot = _slot()
+    entry = entry_at(slot) if slot < depth() else None
+    above = entry if isinstance(entry, Descent) and entry.func is call.func else None
+    if above is None and not descending:
+        return handler(call)
+    call = _Descending(call.func, call.args, call.kwargs, call._handled, call._below)
+    call._modes = descending if above is None else [*descending, *above.modes]
+    if above is None:
+        return handler(call)
+    _remove(above)
     try:
-        return mode.fallback(call)
+        return handler(call)
     finally:
-        replace([e for entry in entries() for e in (displaced if entry is ours else [entry])])
+        _insert(above)

@@ -8,19 +8,28 @@ from typing import Any, TypeVar
 import torch
 
 from . import _quick, _traced
-from ._carry import scoped
 from ._errors import StackError
 from ._placer import pinned_to
 from ._records import Record, caller
 from ._resolve import DeviceLike, resolve, resolve_default
-from ._scope import close_scope, in_handler, open_scope
+from ._scope import close_scope, open_scope
 from ._stack import StandIn, read, set_default
 from ._torch.dynamo import break_graph, eager, tracing
-from ._torch.stack import DeviceContext, bare_device, entries, pop, push, replace
+from ._torch.stack import (
+    DeviceContext,
+    bare_device,
+    entries,
+    in_handler,
+    pop,
+    push,
+    replace,
+    unseen,
+)
+from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_named = functools.lru_cache(maxsize=256)(resolve)
+_named = functools.lru_cache(maxsize=256)(functools.partial(unseen, resolve))
 
 
 @eager

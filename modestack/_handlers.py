@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _traced
 from ._call import Call
-from ._descend import can_descend, descend
+from ._descend import can_descend, handle
 from ._spellings import describe, spellings
 from ._torch.dynamo import constant, precomputed, tracing_backward
 
@@ -21,7 +21,8 @@ def collect(cls: type) -> Table:
     for base in reversed(cls.__mro__):
         own: Table = {}
         for name, method in vars(base).items():
-            functions = getattr(method, "__dict__", {}).get("_modestack_handles", ())
+            inner = method.__func__ if isinstance(method, staticmethod | classmethod) else None
+            functions = _marked(method) or _marked(inner)
             if functions or method is None:
                 table = {func: entry for func, entry in table.items() if entry[0] != name}
             for func in functions:
@@ -32,6 +33,10 @@ def collect(cls: type) -> Table:
                 own[func] = name, func
         table.update(own)
     return table
+
+
+def _marked(method: object) -> tuple[Any, ...]:
+    return tuple(getattr(method, "__dict__", {}).get("_modestack_handles", ()))
 
 
 def _clash(cls: type, first: tuple[str, Any], second: tuple[str, Any]) -> str:
@@ -61,13 +66,22 @@ def _handled(cls: Any, func: Any) -> Any:
     return cls._modestack_handlers.get(func, ("", func))[1]
 
 
+@constant
+def _has_inside(func: Any) -> bool:
+    return can_descend(func)
+
+
+def _bound(mode: Any, func: Any, name: str) -> tuple[Handler, Any]:
+    handler = mode.fallback if name == "descend" else getattr(mode, name)
+    if _has_inside(func):
+        handler = functools.partial(handle, handler, [mode] if name == "descend" else [])
+    return handler, _handled(type(mode), func)
+
+
 def handler_for(mode: Any, func: Any) -> tuple[Handler, Any] | None:
     """What takes `func`, and the function whose names its arguments go by."""
     name = _route(type(mode), func, mode.descend)
-    if not name:
-        return None
-    handler = functools.partial(descend, mode) if name == "descend" else getattr(mode, name)
-    return handler, _handled(type(mode), func)
+    return _bound(mode, func, name) if name else None
 
 
 @constant
@@ -81,6 +95,5 @@ def trace(mode: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     name = traced_route(type(mode), func, mode.descend)
     if name == "":
         return _traced.forward(mode, func, args, kwargs)
-    if name == "descend":
-        return descend(mode, Call(func, args, kwargs, func, None))
-    return getattr(mode, name)(Call(func, args, kwargs, _handled(type(mode), func), None))
+    handler, handled = _bound(mode, func, name)
+    return handler(Call(func, args, kwargs, handled, None))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ._carry import Carried, Carrier
-from ._checkpoint import for_recompute
+from ._checkpoint import Recompute
 from ._device import set_default_device
 from ._fastpath import MODULES, with_fast_path
 from ._placer import Placer
@@ -54,7 +54,7 @@ def _reentrant_forward(original: Any) -> Any:
 
     @functools.wraps(forward)
     def replacement(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
-        return forward(ctx, for_recompute(function, first_call_too=False), *args)
+        return forward(ctx, Recompute().carry(function, after_forward=True), *args)
 
     return staticmethod(replacement)
 
@@ -63,7 +63,9 @@ def _checkpoint_frame(original: Any) -> Any:
     @functools.wraps(original)
     def replacement(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if not called_by_graph(sys._getframe(1)):  # a graph has the modes' work in it already
-            rewrap_recomputed(recompute, functools.partial(for_recompute, first_call_too=True))
+            stack = Recompute()
+            carry = functools.partial(stack.carry, after_forward=False)
+            rewrap_recomputed(recompute, carry, stack.watch)
         original(self, recompute, *args, **kwargs)
 
     return replacement
@@ -73,7 +75,7 @@ def _create_task(original: Any) -> Any:
     @functools.wraps(original)
     def replacement(self: Any, coro: Any, **kwargs: Any) -> Any:
         if isinstance(coro, Coroutine):  # leave anything else for asyncio to refuse
-            coro = Carried(Carrier(detached=True), coro)
+            coro = Carried.owning(Carrier(detached=True), coro)
         return original(self, coro, **kwargs)
 
     return replacement

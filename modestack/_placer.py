@@ -11,7 +11,7 @@ from ._factories import RULES, Rule, place
 from ._records import Site, where
 from ._torch.bodies import body
 from ._torch.dynamo import eager, tracing
-from ._torch.stack import DeviceContext, depth, entries, entry_at, pop, push, replace
+from ._torch.stack import DeviceContext, depth, entries, entry_at, pop, push, replace, scope_passed
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -97,6 +97,8 @@ def _backward(
         if stack:  # we are a scope above the pin: take its place, and meet the call again there
             replace(pinned_to(placer.device, stack))
             return func(*args, **kwargs)
+        scope = scope_passed(func, Placer.__torch_function__)
+        placer = placer if scope is None else Placer(scope.device)
         replace([placer])
         return enter(func, types, args, kwargs, [placer])
     finally:

@@ -27,7 +27,7 @@ class Record:
     | loan       | what one `use` added     | no                                   |
     """
 
-    __slots__ = ("away", "enabled", "inside", "kind", "owner", "site", "value")
+    __slots__ = ("__weakref__", "away", "enabled", "inside", "kind", "owner", "site", "value")
 
     def __init__(
         self,

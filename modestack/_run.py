@@ -19,7 +19,8 @@ class Program:
         sys.argv = [self.target, *self.arguments]
         if not sys.flags.safe_path:
             script = os.path.realpath(self.target)
-            sys.path[0] = os.getcwd() if self.is_module else os.path.dirname(script)
+            folder = script if os.path.isdir(script) else os.path.dirname(script)
+            sys.path[0] = os.getcwd() if self.is_module else folder
 
     def problem(self) -> str | None:
         if not self.is_module:
@@ -29,7 +30,10 @@ class Program:
         try:
             if importlib.util.find_spec(self.target) is not None:
                 return None
-        except (ModuleNotFoundError, ValueError):
+        except ModuleNotFoundError as error:
+            if not f"{self.target}.".startswith(f"{error.name}."):
+                raise  # the package is there, and lacks something
+        except ValueError:
             pass
         return f"cannot find the module {self.target!r}: check the name, and that it is installed"
 

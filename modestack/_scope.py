@@ -1,12 +1,13 @@
 """Opening and leaving a scope, and the check that every exit makes."""
 
-import sys
-from types import FrameType
 from typing import Any
 
+import torch
+
 from ._errors import StackError
-from ._records import Kind, Record, caller, where
-from ._stack import State, add, read, undo, write
+from ._records import Kind, Record, Stray, caller, where
+from ._stack import Pin, State, add, read, undo, write
+from ._torch.stack import in_handler
 
 _CAUSES = (
     "Other code popped or moved entries of torch's mode stack: look for a plain `with mode:` or "
@@ -47,6 +48,9 @@ def leaving(owner: object) -> tuple[State, Record | None, str | None]:
         return state, None, complaint
 
     lost = (state.away - record.away) | state.away.intersection([record])
+    lost = frozenset(r for r in lost if not isinstance(r, Stray))
+    if isinstance(state.lifted, Pin) and _pin_was_taken(state):
+        lost |= state.away.intersection(state.lifted.records)
     if not lost and state.fault is None:
         return state, record, None
 
@@ -86,25 +90,20 @@ def describe(record: Record) -> str:
     return f"{what} (from {where(record.site)})" if record.site else what
 
 
-def in_handler() -> bool:
-    """Whether a mode is handling a call, so that torch has popped it and those above it."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "__torch_function__":
-            return True
-        frame = frame.f_back
-    return False
+def _pin_was_taken(state: State) -> bool:
+    """Whether the pin is off the stack, and not because torch has put it aside for a while."""
+    if state.lifted is None or in_handler() or torch.compiler.is_compiling():
+        return False
+    return not any(getattr(r.value, "prev_mode", None) is state.lifted for r in state.active())
 
 
 def check_invariants() -> None:
     state = read()
     found = state.fault
-    if found is None and state.lifted is not None and not in_handler():
-        displaced = any(getattr(r.value, "prev_mode", None) is state.lifted for r in state.active())
-        if not displaced:
-            site = where(getattr(state.lifted, "site", None))
-            origin = f", from {site}," if site else ""
-            found = f"the pin for '{state.lifted.device}'{origin} is not on the stack"
+    if found is None and state.lifted is not None and _pin_was_taken(state):
+        site = where(getattr(state.lifted, "site", None))
+        origin = f", from {site}," if site else ""
+        found = f"the pin for '{state.lifted.device}'{origin} is not on the stack"
     if found is not None:
         raise StackError(
             f"The mode stack is damaged: {found}. {_CAUSES} "

@@ -58,6 +58,13 @@ _HAND_BOUND: dict[Any, list[dict[str, Any]]] = {
         for method in (Tensor.cuda, Tensor.xpu)
     },
 }
+_OLD_ORDERS = {
+    **dict.fromkeys(["add", "sub"], ("input alpha",)),
+    **dict.fromkeys(["addcmul", "addcdiv"], ("input value",)),
+    **dict.fromkeys(
+        ["addmm", "addmv", "addr", "addbmm", "baddbmm"], ("beta input", "beta input alpha")
+    ),
+}
 _TO_TYPES = {"device": "Device", "dtype": "ScalarType", "other": "Tensor"}
 
 
@@ -133,7 +140,18 @@ def _from_binding(name: str, is_method: bool) -> list[Signature]:
             parameters.append(Parameter("out", "out", None, "keyword"))
         if not is_method or (parameters and parameters[0].name == "self"):
             signatures.append(tuple(parameters))
-    return signatures
+    return signatures + _scalars_first(name, signatures, is_method)
+
+
+def _scalars_first(name: str, signatures: list[Signature], is_method: bool) -> list[Signature]:
+    """The old forms that torch still accepts, such as `x.add_(-0.1, y)`."""
+    found = []
+    for order in _OLD_ORDERS.get(name.removesuffix("_"), ()):
+        by_key = {p.key: p for p in signatures[0]}
+        first = [by_key.pop(key)._replace(kind="either", default=REQUIRED) for key in order.split()]
+        first.sort(key=lambda p: is_method and p.key != "input")
+        found.append((*first, *by_key.values()))
+    return found
 
 
 @functools.lru_cache(maxsize=4096)

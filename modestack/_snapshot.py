@@ -1,18 +1,17 @@
 """Taking the whole stack elsewhere: to another thread, to later, or to a checkpoint's recompute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ._carry import scoped
 from ._records import NOTHING, Record, caller
 from ._scope import close_scope
 from ._stack import read, write
 from ._torch.dynamo import break_graph, eager, tracing
+from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_T = TypeVar("_T")
 
 
 class Snapshot:
@@ -22,7 +21,7 @@ class Snapshot:
     """
 
     def __init__(self) -> None:
-        self._records = tuple(_copy(record, ()) for record in read().active())
+        self._records = frozen(read().active())
 
     def __repr__(self) -> str:
         return f"Snapshot({', '.join(repr(record.value) for record in self._records)})"
@@ -32,18 +31,23 @@ class Snapshot:
 
         No mode's `__enter__` or `__exit__` is run.
         """
-        return _Restore(self._records)
+        return Restore(self._records)
 
     def wrap(self, function: _F) -> _F:
         """`function` under this stack, be it plain, a generator, a coroutine or both."""
         return scoped(function, self.restore())
 
 
+def frozen(records: Iterable[Record]) -> tuple[Record, ...]:
+    """Copies that keep their modes alive, and that no scope owns."""
+    return tuple(_copy(record, ()) for record in records)
+
+
 def _copy(record: Record, inside: tuple[Record, ...]) -> Record:
     return Record(record.kind, record.value, None, record.site, inside, NOTHING, record.enabled)
 
 
-class _Restore:
+class Restore:
     def __init__(self, records: tuple[Record, ...]) -> None:
         self._records = records
 

@@ -21,6 +21,8 @@ from ._torch.dynamo import eager
 from ._torch.stack import (
     DeviceContext,
     entries,
+    in_backward,
+    in_handler,
     notes,
     recorded,
     replace,
@@ -69,8 +71,7 @@ class Pin(Placer):
             return
         # This is torch's setter. Next it takes every DeviceContext off the stack, after which the
         # end of a `with torch.device` block would pop someone else's mode. So disguise those.
-        write(state, [r for r in state.records if r.kind != "default"], lifted=False)
-        set_guarded_device(None)
+        set_default(None, state)
         stack = entries()
         replace([StandIn(e, None) if _is_torch_scope(e) else e for e in stack])
 
@@ -217,7 +218,9 @@ def _reconcile(known: State) -> State:
 
     def still_counts(record: Record) -> bool:
         if record.kind != "default":
-            return record in seen or record in hidden or not isinstance(record, Stray)
+            if record in seen or record in hidden or not isinstance(record, Stray):
+                return True
+            return record.value is not None and in_handler()  # or else its block has ended
         if defaults:  # a new default also replaces a suspended one
             return record is defaults[0] or (record in hidden and _restored(records, record))
         return record in hidden or lifted is not None
@@ -225,7 +228,7 @@ def _reconcile(known: State) -> State:
     records = list(filter(still_counts, records))
     away = frozenset(r for r in _active(records, NOTHING) if r not in seen)
     away |= known.away & hidden  # a suspension's end must not bring these back
-    settled = fault is None and (pin is None or isinstance(pin, Pin)) and not _strays(records)
+    settled = not (fault or lifted or _strays(records)) and (pin is None or isinstance(pin, Pin))
     return State(tuple(records), away, stack if settled else None, pin, lifted, known.held, fault)
 
 
@@ -293,14 +296,14 @@ def write(
         away = away.intersection(records)
     active = _active(records, away)
     strays = _strays(records)
-    held = [stray.value for stray in strays if stray not in active]
+    held = [stray.value for stray in strays if stray not in active and stray not in away]
     stack = _build(active)
     replace(stack)
 
     gone = state.lifted if lifted else None
     pin = stack[0] if stack and isinstance(stack[0], Pin) else gone
     set_recorded(pin)
-    new = notes.state = State(records, away, None if strays else stack, pin, gone, held)
+    new = notes.state = State(records, away, None if strays or gone else stack, pin, gone, held)
     return new
 
 
@@ -362,5 +365,8 @@ def set_default(record: Record | None, state: State) -> Record | None:
     old = [r for r in state.records if r.kind == "default" and not _restored(state.records, r)]
     records = state.without(old)
     write(state, records if record is None else [record, *records], lifted=False)
-    set_guarded_device(None if record is None else record.value)
+    if in_backward():  # autograd is about to put its stack back, but not this record
+        set_recorded(state.pin)
+    else:
+        set_guarded_device(None if record is None else record.value)
     return old[-1] if old else None

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ._carry import scoped
 from ._placer import Placer
 from ._records import Record
 from ._scope import close_scope, open_scope
 from ._selection import Selector, matches, require_selectors
 from ._torch.dynamo import eager, tracing
 from ._traced_scopes import begin, end, unfused
+from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -23,7 +23,9 @@ class _Suspension:
         raise NotImplementedError
 
     def _hides(self, record: Record) -> bool:
-        return self._hides_mode(Placer(record.value) if record.is_pinned else record.value)
+        if record.is_pinned:
+            return self._hides_mode(record.owner) or self._hides_mode(Placer(record.value))
+        return self._hides_mode(record.value)
 
     @eager
     def __enter__(self) -> None:
@@ -58,7 +60,9 @@ class suspend(_Suspension):
     @eager
     def __init__(self, *modes: Selector) -> None:
         super().__init__()
-        self._selectors = require_selectors(modes)
+        # The pin is rebuilt all the time, so any pin stands for the device.
+        selectors = [Placer if isinstance(mode, Placer) else mode for mode in modes]
+        self._selectors = require_selectors(tuple(selectors))
 
     def __repr__(self) -> str:
         return f"modestack.suspend({', '.join(map(repr, self._selectors))})"

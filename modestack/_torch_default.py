@@ -2,28 +2,31 @@
 
 Libraries save the default, set their own, and restore what they saved. Inside a scope the getter
 reports the scope's device, so restoring would make that the default for good. We hand out a
-distinct object for such an answer, and recognise it when it comes back.
+distinct object for such an answer, and recognise it if it comes back while the scope is open.
 """
+
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from ._device import get_default_device, set_default_device
+from ._records import Record
 from ._resolve import DeviceLike
 from ._stack import read
 from ._torch.bodies import with_globals
 from ._torch.dynamo import eager, tracing
+from ._torch.stack import DeviceContext
 
 _torchs_getter = with_globals(torch.get_default_device, vars(torch))  # type: ignore[arg-type]
 
-# For each pair of a scope's device and the default behind it, the object that stands for them.
-_answers: dict[tuple[torch.device, torch.device | None], torch.device] = {}
+# For each scope, the answers given inside it, by the device reported and the default behind that.
+_answers: WeakKeyDictionary[Record, dict[tuple[torch.device, Any], torch.device]]
+_answers = WeakKeyDictionary()
 
 
-def _default_behind_scope() -> tuple[bool, torch.device | None]:
-    """Whether the default is out of sight, and what it is."""
-    records = read().records
-    default = next((r.value for r in records if r.kind == "default"), None)
-    return get_default_device() != (default or torch.device("cpu")), default
+def _covers_default(record: Record) -> bool:
+    return record.kind in ("device", "suspension") or isinstance(record.value, DeviceContext)
 
 
 @eager
@@ -31,15 +34,21 @@ def get() -> torch.device:
     if tracing():
         return get_default_device()
     answer: torch.device = _torchs_getter()
-    is_hidden, default = _default_behind_scope()
-    return _answers.setdefault((answer, default), torch.device(answer)) if is_hidden else answer
+    records = read().records
+    scopes = list(filter(_covers_default, records))
+    if not scopes:
+        return answer
+    default = next((r.value for r in records if r.kind == "default"), None)
+    given = _answers.setdefault(scopes[-1], {})
+    return given.setdefault((answer, default), torch.device(answer))
 
 
 @eager
 def set_(device: DeviceLike | None) -> None:
-    saved = [default for (_, default), answer in list(_answers.items()) if answer is device]
-    if saved and isinstance(device, torch.device) and get_default_device().type == device.type:
-        device = saved[0]
+    for scope in read().records:
+        for (_, default), answer in list(_answers.get(scope, {}).items()):
+            if answer is device:
+                device = default
     set_default_device(device)
 
 

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
-from ._carry import scoped
 from ._device import device
 from ._records import NOTHING, Record, Site, Stray, caller
 from ._scope import leaving, report
@@ -20,6 +19,7 @@ from ._stack import State, read, write
 from ._torch.dynamo import break_graph, eager, tracing
 from ._torch.stack import DeviceContext
 from ._traced_scopes import begin, end, unfused
+from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -75,8 +75,8 @@ def with_globals(function: FunctionType, namespace: dict[str, Any]) -> FunctionT
 
 def definition(func: Any) -> Any:
     """The function written for `func`: `F.max_pool2d`, say, only picks one of two."""
-    if isinstance(func, FunctionType) and func in boolean_dispatched:
-        return boolean_dispatched[func]["if_false"]
+    while isinstance(func, FunctionType) and func in boolean_dispatched:
+        func = boolean_dispatched[func]["if_false"]
     return func
 
 
@@ -84,13 +84,32 @@ def _no(*arguments: object) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=2048)
-def _eager_body(func: object) -> FunctionType | None:
-    func = definition(func)
-    # `Tensor.unflatten` calls its C++ namesake, which reports itself as `Tensor.unflatten` again.
-    if not isinstance(func, FunctionType) or "super" in func.__code__.co_names:
+def _open(func: Any, copy: Callable[[FunctionType], Any]) -> Callable[..., Any] | None:
+    if not isinstance(func, FunctionType):
         return None
-    return with_check(func, _no)
+    if func in boolean_dispatched:
+        choice = boolean_dispatched[func]
+        yes, no = _open(choice["if_true"], copy), _open(choice["if_false"], copy)
+        name, index, default = choice["arg_name"], choice["index"], choice["default"]
+        if yes is None or no is None:
+            return None
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            flag = args[index] if index < len(args) else kwargs.get(name, default)
+            return (yes if flag else no)(*args, **kwargs)
+
+        return choose
+    names = func.__code__.co_names
+    # `Tensor.unflatten` calls its C++ namesake, which reports itself as `Tensor.unflatten` again.
+    if "handle_torch_function" not in names or "super" in names or not _replacements(func, _no):
+        return None
+    opened: Callable[..., Any] | None = copy(func)
+    return opened
+
+
+@functools.lru_cache(maxsize=2048)
+def _eager_body(func: object) -> Callable[..., Any] | None:
+    return _open(func, lambda function: with_check(function, _no))
 
 
 def _names(code: CodeType) -> set[str]:
@@ -128,11 +147,13 @@ def _inlined(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
 
 
 @precomputed
-def _traced_body(func: Any) -> FunctionType | None:
-    copy = _eager_body(func)
-    if copy is None or "_VariableFunctions" in copy.__code__.co_names:  # unknown to Dynamo too
-        return None
-    return _inlined(definition(func), _replacements(definition(func), _no))
+def _traced_body(func: object) -> Callable[..., Any] | None:
+    def copy(function: FunctionType) -> FunctionType | None:
+        if "_VariableFunctions" in function.__code__.co_names:  # unknown to Dynamo too
+            return None
+        return _inlined(function, _replacements(function, _no))
+
+    return _open(func, copy)
 
 
 def body(func: object) -> Callable[..., Any] | None:

@@ -104,7 +104,7 @@ def tracing_backward() -> bool:
 # Frames of these packages, and generated code, may lie between a graph and the call that it makes.
 _MACHINERY = ("torch.", "modestack.", "functorch.")
 # How many frames deep someone else's mode may be when it forwards a call.
-_HELPERS = 4
+_HELPERS = 32
 
 
 def called_by_graph(frame: FrameType | None) -> bool:

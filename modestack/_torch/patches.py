@@ -9,24 +9,30 @@ from . import private_names
 
 with private_names():
     from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+    from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils.checkpoint import _CheckpointFrame as CheckpointFrame
 
-__all__ = ["CheckpointFrame", "rewrap_recomputed", "runs_only"]
+__all__ = ["CheckpointFrame", "is_dispatch_mode", "rewrap_recomputed", "runs_only"]
+
+
+def is_dispatch_mode(context: object) -> bool:
+    return isinstance(context, TorchDispatchMode)
 
 
 def rewrap_recomputed(
-    recompute: Callable[..., Any], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    recompute: Callable[..., Any], function: Callable[[Any], Any], context: Callable[[Any], Any]
 ) -> None:
-    """Wraps the user's function inside a non-reentrant checkpoint's `recompute_fn`.
+    """Wraps the user's function and context inside a non-reentrant checkpoint's `recompute_fn`.
 
     Wrapping `recompute_fn` itself would not do: it enters the forward's `DeviceContext` first,
     which moves that to the bottom and pushes the pin off.
     """
     cells = dict(zip(recompute.__code__.co_freevars, recompute.__closure__ or (), strict=True))
-    with private_names():
-        if "fn" not in cells:
-            raise AttributeError("checkpoint's recompute_fn has no variable 'fn'")
-    cells["fn"].cell_contents = wrap(cells["fn"].cell_contents)
+    for name, wrap in (("fn", function), ("recompute_context", context)):
+        with private_names():
+            if name not in cells:
+                raise AttributeError(f"checkpoint's recompute_fn has no variable {name!r}")
+        cells[name].cell_contents = wrap(cells[name].cell_contents)
 
 
 def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:

@@ -3,9 +3,11 @@
 Dynamo can trace `entries` and `replace`.
 """
 
+import sys
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,7 +16,7 @@ from . import private_names
 
 with private_names():
     from torch import _GLOBAL_DEVICE_CONTEXT as record_of_default
-    from torch._C import _get_default_device
+    from torch._C import DisableTorchFunction, _current_graph_task_id, _get_default_device
     from torch._C import _get_function_stack_at as entry_at
     from torch._C import _is_torch_function_mode_enabled as modes_apply
     from torch._C import _len_torch_function_stack as depth
@@ -30,6 +32,8 @@ __all__ = [
     "depth",
     "entries",
     "entry_at",
+    "in_backward",
+    "in_handler",
     "modes_apply",
     "notes",
     "pop",
@@ -37,9 +41,14 @@ __all__ = [
     "record_of_default",
     "recorded",
     "replace",
+    "scope_passed",
     "set_guarded_device",
     "set_recorded",
+    "unseen",
 ]
+
+_A = TypeVar("_A")
+_T = TypeVar("_T")
 
 
 def entries() -> list[TorchFunctionMode]:
@@ -52,6 +61,35 @@ def replace(new: Sequence[TorchFunctionMode]) -> None:
         pop()
     for entry in new:
         push(entry)
+
+
+def _handler_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__torch_function__":
+            yield frame
+        frame = frame.f_back
+
+
+def in_handler() -> bool:
+    """Whether a call is being handled. Torch pops modes for that, and keeps no note of it."""
+    return any(_handler_frames())
+
+
+def scope_passed(func: object, handler: object) -> DeviceContext | None:
+    """The innermost `with torch.device` that this call of `func` met on its way to `handler`."""
+    found = None
+    for frame in list(_handler_frames())[1:]:
+        if frame.f_code is getattr(handler, "__code__", None):
+            break  # an earlier call, inside which this one is made
+        variables = frame.f_locals
+        if type(variables.get("self")) is DeviceContext and variables.get("func") is func:
+            found = variables["self"]
+    return found
+
+
+def in_backward() -> bool:
+    return _current_graph_task_id() != -1
 
 
 def recorded() -> DeviceContext | None:
@@ -70,7 +108,13 @@ def set_guarded_device(device: torch.device | None) -> None:
 
 def bare_device() -> torch.device:
     """Where tensors go with no mode on: cpu, unless `set_default_tensor_type` says otherwise."""
-    return torch.device(_get_default_device())
+    return unseen(torch.device, _get_default_device())
+
+
+def unseen(function: Callable[[_A], _T], argument: _A) -> _T:
+    """A call that is ours, not the user's, which no mode should see or change."""
+    with DisableTorchFunction():
+        return function(argument)
 
 
 class _Notes(threading.local):

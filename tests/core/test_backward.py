@@ -87,7 +87,7 @@ STARTS = {
 
 @pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize("scope", [ms.device, torch.device])
-def test_backward_has_the_device_but_no_modes(start, scope, request):
+def test_backward_has_the_device_but_no_modes(start, scope, either):
     class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -100,8 +100,6 @@ def test_backward_has_the_device_but_no_modes(start, scope, request):
             seen.append((lands_on(), modes_on()))
             return grad * 2
 
-    if scope is torch.device:
-        request.getfixturevalue("installed")
     seen, x = [], torch.ones((), requires_grad=True)
     y = Probe.apply(x)
     y.register_hook(lambda grad: seen.append((lands_on(), modes_on())))
@@ -111,3 +109,31 @@ def test_backward_has_the_device_but_no_modes(start, scope, request):
         STARTS[start](y, x)
         assert ms.stack() == before
     assert seen == [("meta", [])] * 2
+
+
+def test_a_mode_from_context_fn_goes_on_top_in_the_recompute_too(run):
+    x = torch.ones(1, requires_grad=True)
+    with Scale(2):
+        y = run(times_ones, x, use_reentrant=False, context_fn=lambda: (PlainScale(), PlainScale()))
+    y.backward()
+    assert (y.item(), x.grad.item()) == (6, 6)
+
+
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_a_default_set_in_a_hook_ends_with_it_as_in_torch(default):
+    y = torch.ones((), requires_grad=True) * 2
+    y.register_hook(lambda grad: (ms.set_default_device("meta"), grad)[1])
+    ms.set_default_device(default)
+    y.backward()
+    ms.check()
+    assert lands_on() == torch.get_default_device().type == "cpu"
+
+
+def test_an_isolated_step_that_recomputes_keeps_its_callers_mode():
+    @ms.isolated
+    def step():
+        ms.checkpoint(times_ones, torch.ones(1).requires_grad_()).backward()
+
+    with PlainScale(3):
+        step()
+        assert torch.ones(1) == 3

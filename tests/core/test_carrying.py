@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from sample_modes import Idle, PlainScale, Scale, lands_on, modes_on, raw_stack
+from sample_modes import Idle, PlainScale, Scale, Shift, lands_on, modes_on, raw_stack
 
 import modestack as ms
 
@@ -331,3 +331,57 @@ def test_many_threads_and_tasks_never_see_each_others_scopes(installed):
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(thread, range(16))) == [([], [])] * 16
     assert len(checks) > 5000
+
+
+@pytest.mark.parametrize("generation", [None, 0, 1])
+def test_a_generator_in_a_cycle_takes_nothing_with_it(generation):
+    class Owner:
+        @ms.isolated
+        def steps(self):
+            with torch.device("meta"), PlainScale(), Idle():
+                yield
+
+    owner = Owner()
+    owner.generator = owner.steps()
+    if generation is not None:
+        gc.collect(generation)
+    next(owner.generator)
+    del owner
+    with Scale(3):
+        gc.collect()
+        assert probe() == ("cpu", 3)
+
+
+def test_a_layer_put_below_another_stays_there_across_steps(installed):
+    @ms.use(Shift(1), below=Scale)
+    def steps():
+        yield probe()[1]
+        yield probe()[1]
+
+    async def main():
+        with ms.use(Shift(1), below=Scale):
+            await asyncio.sleep(0)
+            return probe()[1]
+
+    handle = ms.enable(Scale(3))
+    assert (*steps(), asyncio.run(main())) == (6, 6, 6)
+    with ms.use(Shift(1), below=Scale):
+        asyncio.run(asyncio.sleep(0))
+        assert probe()[1] == 6
+    handle.remove()
+
+
+def test_work_that_a_plain_callable_returns_is_carried_too():
+    async def later():
+        return probe()
+
+    state = taken()
+    assert list(state.wrap(lambda: (probe() for _ in range(1)))()) == [("meta", 6)]
+    assert asyncio.run(state.wrap(lambda: later())()) == ("meta", 6)
+    assert ms.isolated(staticmethod(probe))() == OUTSIDE
+
+
+def test_torchs_setter_inside_a_restore_leaves_the_threads_default():
+    ms.set_default_device("meta")
+    ms.snapshot().wrap(torch.set_default_device)("cpu")
+    assert lands_on() == "meta"

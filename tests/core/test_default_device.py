@@ -198,3 +198,11 @@ def test_a_subclass_handler_may_open_a_device_scope():
     ms.check()
     torch.set_default_device(None)
     assert raw_stack() == []
+
+
+def test_a_scopes_device_that_is_set_after_the_scope_becomes_the_default(installed):
+    with torch.device("meta"):
+        device = torch.get_default_device()
+    for _ in range(2):
+        torch.set_default_device(device)
+        assert lands_on() == "meta"

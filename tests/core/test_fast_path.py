@@ -109,7 +109,10 @@ def test_the_modules_still_script_and_compile():
     model = encoder()
     expected = model(X)
     torch.compiler.reset()
-    for convert in (torch.jit.script, lambda m: torch.compile(m, backend="eager", fullgraph=True)):
+    converters = [lambda model: torch.compile(model, backend="eager", fullgraph=True)]
+    if hasattr(torch.jit, "script"):  # gone from torch 2.16
+        converters.append(torch.jit.script)
+    for convert in converters:
         converted = convert(model)
         with ms.device("cpu"):
             result = converted(X)

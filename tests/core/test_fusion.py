@@ -147,7 +147,7 @@ def test_a_descending_mode_does_not_see_what_lower_handlers_call():
     class Lower(ms.Mode):
         @ms.handles(F.softsign)
         def softsign(self, call):
-            F.tanhshrink(X)
+            F.tanhshrink(F.softsign(X))
             return call.proceed()
 
     with Lower(), Spy(descend=True) as spy:
@@ -174,6 +174,12 @@ def test_descending_reaches_initialisers_and_does_not_loop_on_unflatten():
     assert torch.Tensor.uniform_ in spy.seen
     assert torch.max_pool1d in spy.seen
     assert spy.seen.count(torch.Tensor.unflatten) == 1
+
+
+def test_descending_keeps_the_branch_that_a_flag_picks():
+    with Descending():
+        assert len(torch.unique(X, return_counts=True)) == 2
+        assert len(F.max_pool1d(X[None], 1, return_indices=True)) == 2
 
 
 def test_descending_follows_a_function_that_is_patched_later(monkeypatch):

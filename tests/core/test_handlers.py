@@ -133,6 +133,10 @@ NAMES = [
     (Tensor.to, lambda: X.to("meta"), {"dtype": None, "device": "meta"}),
     (torch.tensor, lambda: torch.tensor(3), {"data": 3, "dtype": None}),
     (torch.split, lambda: X.split(1), {"tensor": X, "split_size_or_sections": 1, "dim": 0}),
+    (torch.add, lambda: torch.add(X, 2, Y), {"input": X, "alpha": 2, "other": Y}),
+    (Tensor.addmm, lambda: X.addmm(2, 3, Y, X), {"beta": 2, "alpha": 3, "mat1": Y, "self": X}),
+    (torch.embedding, lambda: F.embedding(I, X, -1), {"padding_idx": 1}),
+    (torch.unique, lambda: X.unique(), {"input": X}),
     (torch.pow, lambda: X**2, {"input": X, "exponent": 2}),
     (torch.polygamma, lambda: X.polygamma(2), {"n": 2, "input": X}),
     (Tensor.shape, lambda: X.shape, {"self": X}),
@@ -155,6 +159,8 @@ CHANGES = [
     (F.embedding, lambda: torch.embedding(Y.clone(), I), {"max_norm": 1.0}, F.normalize(Y)),
     (F.mse_loss, lambda: aten.mse_loss(X, Y), {"reduction": "none"}, (X - Y) ** 2),
     (F.relu, lambda: X.relu(), {"inplace": False}, X.relu()),
+    (Tensor.to, lambda: X.to(torch.half), {"device": "meta"}, X.to("meta", torch.half)),
+    (torch.sort, lambda: X.sort(0, True), {"stable": True}, X.sort(0, True)),
     (torch.sum, lambda: X.sum(), {"dim": 0}, X.sum(0)),
     (torch.sum, lambda: X.sum(axis=1), {"dim": 0}, X.sum(0)),
     (torch.zeros, lambda: torch.zeros(2, 3), {"size": (1,)}, torch.zeros(1)),
@@ -184,8 +190,15 @@ def test_redirect_calls_in_the_handled_functions_signature():
         assert F.relu(x, inplace=True) is x
     assert torch.equal(x, -X)
     with handling(torch.embedding, lambda call: call.redirect(torch.embedding)):
-        with pytest.raises(TypeError, match="has no argument max_norm"):
+        with pytest.raises(ValueError, match="has no argument max_norm"):
             F.embedding(I, Y.clone(), max_norm=1.0)
+
+
+def test_redirect_covers_properties_and_ignores_private_arguments():
+    with handling(Tensor.T, lambda call: call.redirect(lambda tensor: "taken")):
+        assert X.T == "taken"
+    with handling(torch.softmax, lambda call: call.redirect(lambda input, dim, dtype: dim)):
+        assert torch.nn.Softmax(1)(X) == 1
 
 
 def test_a_call_is_as_the_caller_wrote_it():
@@ -276,6 +289,22 @@ def test_two_handlers_for_one_function_fail_early():
 def test_an_unknown_name_lists_the_valid_ones(handler):
     with handling(F.linear, handler), pytest.raises(KeyError, match="input, weight, bias"):
         F.linear(X, Y)
+
+
+def test_an_operator_does_not_swallow_an_unknown_name():
+    with handling(torch.eq, lambda call: call["othr"]), pytest.raises(KeyError, match="other"):
+        X == Y  # noqa: B015
+
+
+def test_a_static_method_can_be_a_handler():
+    class Static(ms.Mode):
+        @staticmethod
+        @ms.handles(torch.sin)
+        def sin(call):
+            return "taken"
+
+    with Static():
+        assert X.sin() == "taken"
 
 
 def test_a_handler_that_raises_leaves_the_stack_whole_and_a_useful_traceback():

@@ -58,8 +58,10 @@ def compare(ops, per_op):
                 with layer:
                     result = call()
                 exact = {} if op.name.startswith("linalg.lstsq") else {"rtol": 0, "atol": 0}
-                message = f"{op.name} under {layer}"
-                torch.testing.assert_close(result, expected, equal_nan=True, msg=message, **exact)
+                try:
+                    torch.testing.assert_close(result, expected, equal_nan=True, **exact)
+                except AssertionError as error:
+                    pytest.fail(f"{op.name} under {layer}: {error}")
             compared += 1
     return compared
 

@@ -293,3 +293,19 @@ def test_a_closed_scope_keeps_no_mode_alive(make, opener):
             assert watch() is None
     finally:
         gc.enable()
+
+
+def test_an_exit_notices_a_pin_that_was_popped_before_the_scope_opened():
+    ms.set_default_device("meta")
+    torch._C._pop_torch_function_stack()
+    with pytest.raises(ms.StackError, match="default 'meta'"), Idle():
+        pass
+    assert lands_on() == "meta"
+
+
+def test_a_device_scope_can_be_suspended():
+    scope = ms.device("meta")
+    with scope:
+        for selector in (scope, ms.device, ms.stack()[0].mode):
+            with ms.suspend(selector):
+                assert lands_on() == "cpu"
