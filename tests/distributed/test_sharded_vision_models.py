@@ -109,7 +109,10 @@ def run_example(ranks):
     return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
 
 
+def test_the_example_trains_and_reports_each_rank():
+    assert len(set(run_example(2))) == 3
+
+
+@pytest.mark.slow
 def test_the_example_has_the_same_losses_on_one_rank_and_on_two():
-    losses = run_example(2)
-    assert len(set(losses)) == 3
-    assert losses == pytest.approx(run_example(1), abs=1e-3)
+    assert run_example(2) == pytest.approx(run_example(1), abs=1e-3)
