@@ -15,6 +15,7 @@ from ._resolve import DeviceLike, resolve, resolve_default
 from ._scope import close_scope, open_scope
 from ._stack import StandIn, read, set_default
 from ._torch.dynamo import break_graph, eager, tracing
+from ._torch.overridable import reveal
 from ._torch.stack import (
     DeviceContext,
     bare_device,
@@ -47,6 +48,7 @@ def set_default_device(device: DeviceLike | None) -> torch.device | None:
             "The default device cannot be set from inside a torch call that it is applying to, "
             "such as a tensor subclass's handler. Use `with modestack.device(...)` there."
         )
+    reveal()
     record = None
     if device is not None:
         record = Record("default", resolve_default(device), None, caller(), state.suspensions)

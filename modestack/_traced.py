@@ -27,6 +27,7 @@ def note_graph() -> None:
 
 @constant
 def _is_checkpoint(func: object) -> bool:
+    reveal()  # every layer asks this, so it is the earliest moment of a trace that we get
     return is_checkpoint(func)
 
 

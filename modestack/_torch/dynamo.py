@@ -75,12 +75,12 @@ def precomputed(function: _F) -> _F:
     def store(*args: Any) -> str:
         if (function, args) not in _result_names:
             name = f"result_{len(_result_names)}"
-            setattr(_results, name, function(*args))
+            setattr(_results, name, (function(*args),))  # bare, a method would be taken as bound
             _result_names[function, args] = name
         return _result_names[function, args]
 
     def wrapper(*args: Any) -> Any:
-        return getattr(_results, store(*args)) if tracing() else function(*args)
+        return getattr(_results, store(*args))[0] if tracing() else function(*args)
 
     return cast(_F, wrapper)
 

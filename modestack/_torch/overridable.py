@@ -19,14 +19,17 @@ from .schemas import aten
 with private_names():
     from torch.utils._device import _device_constructors
 
-_wanted: set[Any] = set()
+# Torch 2.11 also hides most factories, which every default device needs to see.
+_HIDES_FACTORIES = torch.__version__[:4] in ("2.11", "2.12")
+
+_wanted: set[Any] = set(_device_constructors()) if _HIDES_FACTORIES else set()
 _looked_at: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 @functools.cache
 def _listed() -> frozenset[object]:
     groups = torch.overrides.get_overridable_functions().values()
-    return frozenset(_device_constructors()).union(*groups)
+    return frozenset(() if _HIDES_FACTORIES else _device_constructors()).union(*groups)
 
 
 def _hidden(functions: Iterable[object]) -> list[object]:

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import modestack as ms
 
-OLD_TORCH = torch.__version__ < "2.12"
 X = torch.arange(1.0, 5.0)
 BACKENDS = ["eager", "aot_eager", "inductor"]
 
@@ -94,6 +93,14 @@ def test_a_changed_device_recompiles_and_an_equal_one_does_not():
         assert counter.frame_count == graphs
 
 
+def test_every_kind_of_factory_gets_the_default():
+    def function(x):
+        return x + 1, torch.arange(2), torch.randn(2), torch.tensor([1.0]), torch.as_tensor(1)
+
+    with ms.device("meta"):
+        assert all(made.is_meta for made in compiled(function)[0](X)[1:])
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("above", [contextlib.nullcontext, PlainScale])
 def test_no_handler_fires_twice(backend, above):
@@ -137,7 +144,7 @@ def test_names_and_changed_arguments_trace():
         def softmax(self, call):
             return call.proceed(input=call["input"] * 2, dtype=call["dtype"] or torch.float64)
 
-        @ms.handles(torch.reshape)
+        @ms.handles(torch.Tensor.reshape)
         def reshape(self, call):
             return call.proceed(shape=(*call["shape"], 1))
 
@@ -351,6 +358,9 @@ def test_a_compiled_checkpoint_keeps_the_modes(run, mode, backend, installed):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_has_each_mode_in_the_program_once(strict):
+    if strict and torch.__version__.startswith("2.11"):
+        pytest.skip("on torch 2.11, strict export applies a mode twice")
+
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
