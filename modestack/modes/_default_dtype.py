@@ -1,7 +1,7 @@
 """`torch.set_default_dtype`, for one thread and one block."""
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +18,8 @@ _COMPLEX = {
     torch.float32: torch.complex64,
     torch.float64: torch.complex128,
 }
-_PYTHON_FLOATS = (float, complex, torch.SymFloat)
+_INTEGERS = (int, torch.SymInt, torch.SymBool)
+_FLOATS = (float, torch.SymFloat)
 
 
 def _functions(names: str) -> list[Any]:
@@ -51,10 +52,10 @@ _TO_FLOAT += [
     and name not in ("round", "softmax", "log_softmax")
     and not name.endswith(("freq", "shift", "docstr"))
 ]
-# Given integers and a Python float, so do these.
+# Given integers and a Python float, these compute in floats too.
 _ARITHMETIC = _functions(
     "add sub rsub mul pow floor_divide fmod remainder clamp clamp_min clamp_max Tensor.__rsub__ "
-    "Tensor.__rpow__ Tensor.__rfloordiv__ Tensor.__rmod__"
+    "Tensor.__rpow__ Tensor.__rfloordiv__ Tensor.__rmod__ eq ne lt le gt ge"
 )
 
 
@@ -139,13 +140,13 @@ class DefaultDtype(ms.Mode):
         if call["dtype"] is not None or call.kwargs.get("out") is not None:
             return call.proceed()
         samples = _samples(data)
-        ours = [self.dtype for s in samples if type(s) in (float, torch.SymFloat)]
+        ours = [self.dtype for s in samples if type(s) in _FLOATS]
         ours += [_COMPLEX[self.dtype] for s in samples if type(s) is complex]
         if not ours:
             return call.proceed()
         dtype = ours[-1]
         for sample in samples:
-            if hasattr(sample, "dtype"):  # a tensor or a NumPy value among the Python floats
+            if not _is_python_number(sample) and hasattr(sample, "dtype"):  # a tensor, or NumPy's
                 dtype = torch.promote_types(dtype, torch.as_tensor(sample).dtype)
         return call.proceed(dtype=dtype)
 
@@ -157,19 +158,31 @@ class DefaultDtype(ms.Mode):
         def cast(value: Any) -> Any:
             return value.to(self.dtype) if isinstance(value, Tensor) else value
 
-        return call.func(*map(cast, call.args), **{k: cast(v) for k, v in call.kwargs.items()})
+        if not any(isinstance(v, Tensor) for v in _operands(call)):
+            first = call["input"]  # as in `torch.add(1, 0.1)`, which is always on the cpu
+            dtype = _COMPLEX[self.dtype] if isinstance(_kind(first), complex) else self.dtype
+            return call.proceed(input=torch.tensor(first, dtype=dtype, device="cpu"))
+        kwargs = {k: v if k == "out" else cast(v) for k, v in call.kwargs.items()}
+        return call.func(*map(cast, call.args), **kwargs)
+
+
+def _is_python_number(value: Any) -> bool:
+    """Ask this before `hasattr`, which Dynamo cannot answer for a dynamic size."""
+    return isinstance(value, _INTEGERS) or type(value) in _FLOATS
 
 
 def _kind(number: Any) -> Any:
     """A Python number of the same kind. Where torch wants a number, only the kind matters."""
     if isinstance(number, Tensor):
         return 0j if number.is_complex() else 0.0 if number.is_floating_point() else 0
-    return number.item() if hasattr(number, "dtype") else number
+    if _is_python_number(number) or getattr(number, "ndim", None) != 0:
+        return number
+    return number.item()  # NumPy's
 
 
 def _samples(data: Any) -> list[Any]:
     """Elements of `data`, with at least one of each type. No elements at all count as floats."""
-    if not isinstance(data, list | tuple | range):
+    if not isinstance(data, Sequence) or isinstance(data, str):
         return [data]
     if len(data) == 0:
         return [0.0]
@@ -178,10 +191,15 @@ def _samples(data: Any) -> list[Any]:
     return [sample for item in data for sample in _samples(item)]
 
 
+def _operands(call: ms.Call) -> list[Any]:
+    return [*call.args, *[value for key, value in call.kwargs.items() if key != "out"]]
+
+
 def _has_float(call: ms.Call) -> bool:
-    return any(isinstance(v, _PYTHON_FLOATS) for v in (*call.args, *call.kwargs.values()))
+    scalars = [v for v in _operands(call) if not isinstance(v, Tensor)]
+    return any(isinstance(_kind(v), (*_FLOATS, complex)) for v in scalars)
 
 
 def _has_float_tensor(call: ms.Call) -> bool:
-    tensors = [v for v in (*call.args, *call.kwargs.values()) if isinstance(v, Tensor)]
+    tensors = [v for v in _operands(call) if isinstance(v, Tensor)]
     return any(t.is_floating_point() or t.is_complex() for t in tensors)

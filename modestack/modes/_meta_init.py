@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import modestack as ms
 from modestack._torch.dynamo import constant
+from modestack.modes._describe import inside
 
 _hooks: list[RemovableHandle] = []
 
@@ -17,8 +18,8 @@ _hooks: list[RemovableHandle] = []
 class MetaInit(ms.Mode):
     """Parameters go to the meta device as modules register them. All other tensors stay real.
 
-    Tied parameters stay tied, the original of a parameter is never changed, and other threads are
-    not affected.
+    Tied parameters stay tied, the original of a parameter is never changed, those that
+    `load_state_dict` assigns stay real, and other threads are not affected.
     """
 
     def __init__(self) -> None:
@@ -47,7 +48,8 @@ def _add_hook() -> bool:
     return True
 
 
-# For each outermost MetaInit, the meta twin of each real parameter that it has met.
+# For each outermost MetaInit, the meta twin of each real parameter that it has met. None
+# marks one that was loaded, which must stay real when it is tied afterwards.
 _twins: Any = WeakIdKeyDictionary()
 
 
@@ -56,8 +58,12 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> A
         return None
     outermost = next(layer.mode for layer in ms.stack() if isinstance(layer.mode, MetaInit))
     twins = _twins.setdefault(outermost, WeakIdKeyDictionary())
+    if inside("torch.nn.modules.module", "load_state_dict"):
+        twins[parameter] = None
+    twin: Tensor | None = twins.get(parameter)
+    if twin is None and parameter in twins:
+        return None
     with ms.suspend_all():
-        twin: Tensor | None = twins.get(parameter)
         if twin is None or not twin.is_meta:
             twin = twins[parameter] = _on_meta(parameter)
     return twin

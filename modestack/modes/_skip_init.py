@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import init
 
 import modestack as ms
-from modestack.modes._describe import caller
+from modestack.modes._describe import caller, inside
 
 # These do more than draw, and never show themselves to a mode. `trunc_normal_` even redraws until
 # its values are in range, so it would loop for ever if only its draws were skipped.
@@ -39,8 +39,7 @@ class SkipInit(ms.Mode):
 
     @ms.handles(Tensor.uniform_, Tensor.normal_)
     def draw(self, call: ms.Call) -> Any:
-        is_sample = caller().startswith("torch.distributions.")
-        return call.proceed() if is_sample else call.args[0]
+        return call.proceed() if inside("torch.distributions.") else call.args[0]
 
     @ms.handles(Tensor.is_meta)
     def is_meta(self, call: ms.Call) -> Any:

@@ -1,5 +1,7 @@
 """DefaultDtype, against `torch.set_default_dtype`."""
 
+import array
+import collections
 import contextlib
 import threading
 import warnings
@@ -31,6 +33,8 @@ def under(scope, function):
 NAMES = {
     "torch": torch,
     "np": np,
+    "array": array.array,
+    "deque": collections.deque,
     "nn": nn,
     "n": torch.tensor([1, 2, 7]),
     "mask": torch.tensor([True, False, True]),
@@ -65,9 +69,17 @@ mask * 0.1; mask + mask; x * 0.1; torch.mul(n, other=0.1); n.clamp(min=1.5); n.c
 n.sqrt(); torch.log(input=n); n.sigmoid(); torch.atan2(n, n); torch.special.ndtr(n); n.sum()
 torch.where(mask, 0.1, 0.2); torch.where(mask, n, 0.1); torch.where(mask, 0.1, x); n > 1.5
 torch.where(mask, 1, 2); torch.where(mask, 1, 0.1); n.where(mask, 0.1); torch.where(mask)
+torch.mul(n, np.float32(0.1)); n + np.float16(0.5); n * np.int32(2); torch.gradient(n)
+torch.true_divide(3, 7); torch.add(1, 0.1); torch.add(1, 2); torch.div(input=3, other=7)
+torch.div(7, 2, rounding_mode="floor"); torch.mul(0.5, 3); torch.gradient(n, spacing=0.5)
+torch.tensor(deque([0.1, 1])); torch.tensor(deque([1])); torch.as_tensor(array("d", [0.1]))
+torch.tensor(array("f", [0.1])); torch.tensor(array("i", [1])); torch.tensor([deque([0.1])])
+torch.tensor([16777217]) > 16777216.5; torch.tensor([16777217]) == 16777216.0; 2.5 <= n; n != 2
+(torch.lt(n, 1.5, out=(m := mask.logical_not())), m); torch.div(n, 3, out=x.double())
 nn.Linear(2, 2).weight; nn.BatchNorm1d(2).state_dict(); nn.Linear(2, 2, dtype=torch.half).weight
 """
 COMPLEX = "torch.tensor([1j, 0.1]); torch.full((2,), 0.1j); torch.linspace(0, 1j, 3); n * 0.1j"
+COMPLEX += "; torch.add(0.1j, 1); torch.add(1, 0.1j)"
 
 
 @pytest.mark.parametrize(

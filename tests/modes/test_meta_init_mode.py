@@ -81,6 +81,18 @@ def test_loading_gives_the_model_that_was_saved():
     assert torch.equal(model(x), saved(x))
 
 
+def test_weights_that_are_loaded_inside_the_block_stay_real_and_can_be_tied():
+    saved, x = Model(), torch.randn(4, 3)
+    with MetaInit():
+        model = Model()
+        model.load_state_dict(saved.state_dict(), assign=True)
+        model.second.weight = model.first.weight
+        later = nn.Linear(2, 2)
+    assert torch.equal(model(x), saved(x))
+    assert model.second.weight is model.first.weight
+    assert later.weight.is_meta
+
+
 def test_a_parameter_from_outside_keeps_its_values():
     trained = nn.Linear(2, 2)
     with MetaInit():

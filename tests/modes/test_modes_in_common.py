@@ -32,6 +32,7 @@ assert state() == before and "torch._dynamo" not in sys.modules
     python("-c", script)
 
 
+@pytest.mark.slow
 def test_they_run_an_unmodified_script(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""import torch
@@ -142,6 +143,20 @@ def test_another_parameter_gets_another_graph(modes, backend):
         with mode:
             torch.testing.assert_close(compiled(x), function(x))
     assert backend.frame_count == 2
+
+
+def test_default_dtype_compiles_whole_with_dynamic_sizes(backend):
+    def function(x):
+        size = x.shape[0]
+        n = torch.arange(size)
+        made = torch.full((2,), size), torch.full((2,), size / 2), torch.linspace(0, size, 3)
+        return *made, n, n * size, n / size, n > size / 2, torch.tensor([size, 0.5]).double()
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    for size in (3, 5):
+        with DefaultDtype(torch.float64):
+            actual, expected = compiled(torch.ones(size)), function(torch.ones(size))
+        torch.testing.assert_close(actual, expected)
 
 
 def test_record_and_check_finite_miss_nothing_in_compiled_code(backend):

@@ -41,6 +41,12 @@ def test_functions_have_the_names_that_users_write():
     }
 
 
+def test_a_class_is_named_as_users_write_it():
+    with Record() as record:
+        torch.device("cpu")
+    assert set(record.rows) == {"torch.device"}
+
+
 def test_it_prints_as_a_table_with_the_slowest_first():
     class Slow(ms.Mode):
         @ms.handles(torch.sin)
