@@ -11,7 +11,7 @@ from ._factories import RULES, Rule, place
 from ._records import Site, where
 from ._torch.bodies import body
 from ._torch.dynamo import eager, tracing
-from ._torch.stack import DeviceContext, depth, entries, entry_at, pop, push, replace, scope_passed
+from ._torch.stack import DeviceContext, depth, entries, pop, push, replace, scope_passed
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -59,13 +59,15 @@ WATCHED: dict[Any, Rule | None] = {**RULES, **dict.fromkeys(BACKWARD)}
 
 def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     """Makes a call. If only the pin is left, and would just pass it on, that hop is saved."""
-    if depth() != 1 or func in WATCHED or not isinstance(entry_at(0), Placer):
-        return func(*args, **kwargs) if kwargs else func(*args)
-    pin = pop()
-    try:
-        return func(*args, **kwargs) if kwargs else func(*args)
-    finally:
-        push(pin)
+    if depth() == 1 and func not in WATCHED:
+        last = pop()  # faster than looking first
+        if isinstance(last, Placer):
+            try:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            finally:
+                push(last)
+        push(last)
+    return func(*args, **kwargs) if kwargs else func(*args)
 
 
 def place_traced(
