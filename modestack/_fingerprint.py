@@ -175,14 +175,17 @@ def _mode(mode: Any) -> Key:
 
 
 def _class_state(kind: type) -> dict[str, Any]:
-    """Settings kept on the class, and the methods that close over something."""
+    """Settings kept on the class, and the methods, which may close over others or read globals."""
     state = {}
     for cls in reversed(kind.__mro__):
         if cls is not Mode and not cls.__module__.startswith(("builtins", "torch.", "typing")):
             for name, value in vars(cls).items():
-                if isinstance(value, types.FunctionType):
-                    if value.__closure__:
-                        state[name] = value
+                if isinstance(value, staticmethod | classmethod):
+                    state[f"{cls.__name__}.{name}"] = value.__func__
+                elif isinstance(value, property):
+                    state[f"{cls.__name__}.{name}"] = value.fget
+                elif isinstance(value, types.FunctionType):
+                    state[f"{cls.__name__}.{name}"] = value
                 elif not (name.startswith(_BOOKKEEPING) or hasattr(type(value), "__get__")):
                     state[name] = value
     return state

@@ -12,7 +12,10 @@ A key is `(form, kind, content)`, where `kind` is the value's type:
 | FIELDS  | `(label, key)` pairs                                             |
 """
 
+import contextlib
+import copy
 import dataclasses
+import dis
 import enum
 import functools
 import gc
@@ -207,7 +210,12 @@ class Keyer:
             parts = {f"[{name}]": item for name, item in zip(names, value.values(), strict=True)}
             parts[": keys"] = list(value)
         elif isinstance(value, set | frozenset):
-            return MEMBERS, kind, frozenset(self.items(value))
+            numbered = len(self.tensors) + len(self.objects)
+            keys = self.items(value)
+            # Different members may have one key, and what is numbered depends on their order.
+            if len(set(keys)) == len(keys) and numbered == len(self.tensors) + len(self.objects):
+                return MEMBERS, kind, frozenset(keys)
+            return ITEMS, kind, keys
         elif isinstance(value, list | tuple | deque):
             parts = {"": list(value)}
         elif isinstance(value, slice):
@@ -230,6 +238,10 @@ class Keyer:
             return FIELDS, kind, self._mesh(value)
         if is_instance(value, "torch.distributed", "ProcessGroup"):
             return identity(value)
+        if is_instance(value, "logging", "Logger"):  # it leads to every other logger
+            return identity(value)
+        if isinstance(value, weakref.ref):
+            return FIELDS, kind, self.fields({"referent": value()})
         if isinstance(value, functools.partial):
             parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
             return FIELDS, kind, self.fields(parts)
@@ -253,8 +265,8 @@ class Keyer:
         if _reaches_tensor(value) or (not self.stated and attributes(value)):
             return self.state(value, by_identity=False)
         try:
-            # With the hash of this moment, in case the object is changed while we hold it.
-            return VALUE, kind, _Held(value, hash(value))
+            # As it is at this moment, in case the object is changed while we hold it.
+            return VALUE, kind, _Held(_equal_copy(value), hash(value))
         except TypeError as error:
             raise Unkeyable(f"a {kind.__name__} cannot be hashed ({error})") from None
 
@@ -267,6 +279,8 @@ class Keyer:
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 if cell != types.CellType():  # else it is empty
                     held[name] = cell.cell_contents
+            if not self.stated:
+                held |= _globals_read(value)
         elif not self.stated and not held and not hasattr(value, "__dict__"):
             raise Unkeyable(f"a {type(value).__name__} does not show its state")
         which = ((": object", identity(value)),) if by_identity else ()
@@ -280,6 +294,38 @@ class _Held:
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+def _equal_copy(value: object) -> object:
+    """A copy that later changes do not reach, if the object has state and can be copied."""
+    with contextlib.suppress(Exception):
+        if attributes(value) and (twin := copy.deepcopy(value)) == value:
+            return twin
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = [part for part in code.co_consts if isinstance(part, types.CodeType)]
+    return (*own, *(name for part in inner for name in _global_names(part)))
+
+
+def _globals_read(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function names. Those of torch and modestack are not settings."""
+    space = function.__globals__
+    if space.get("__name__", "").partition(".")[0] in ("torch", "modestack"):
+        return {}
+    found = {name: space[name] for name in _global_names(function.__code__) if name in space}
+    return {
+        f"global {name}": identity(value) if _is_imported(value, space) else value
+        for name, value in found.items()
+    }
+
+
+def _is_imported(value: object, space: dict[str, Any]) -> bool:
+    """Whether it is another module's function, which would lead through whole libraries."""
+    return isinstance(value, types.FunctionType) and value.__globals__ is not space
 
 
 def _reaches_tensor(value: object) -> bool:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import gc
+import logging
 import pathlib
 import subprocess
 import sys
@@ -113,7 +114,7 @@ CONTAINERS = {
     "hashable object": (ByName, "argument 0.x"),
     "partial": (lambda t: functools.partial(torch.add, t), "argument 0.args[0]"),
     "method": (lambda t: t.add, "argument 0.self"),
-    "set": (lambda t: {t}, "argument 0"),
+    "set": (lambda t: {t}, "argument 0[0]"),
     "dict key": (lambda t: {t: 1}, "argument 0"),
 }
 
@@ -153,6 +154,30 @@ def test_an_object_counts_by_identity_and_by_what_it_holds_now():
     weight = weakref.ref(model.weight)
     del model
     assert weight() is None
+
+
+def test_tensors_of_one_layout_in_a_set_are_counted():
+    assert miss(lambda: [{square()}], lambda: [{square(), square()}]) == "argument 0: length 1 → 2"
+
+
+class Options:
+    def __init__(self):
+        self.name, self.tiles = "conv", [8]
+
+    def __eq__(self, other):
+        return vars(self) == vars(other)
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+@pytest.mark.parametrize("passed", [lambda value: value, weakref.ref])
+def test_a_value_that_changes_and_keeps_its_hash_misses(passed):
+    cached, options, equal = counter(), Options(), Options()
+    before = cached(passed(options))
+    options.tiles[0] = 16
+    assert cached(passed(options)) is not before
+    assert cached(passed(equal)) is before
 
 
 def looped():
@@ -268,6 +293,37 @@ def test_a_mode_may_keep_its_settings_on_its_class_or_in_a_closure():
     keys.append(under(mode))
     Hidden.offset = 1
     assert len({*keys, under(mode)}) == 3
+
+
+SETTINGS = {"factor": 1}
+LOG = logging.getLogger(__name__)
+
+
+def current_factor():
+    return SETTINGS["factor"]
+
+
+class ReadsGlobal(BaseTorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        LOG.debug("scaling %s", func)
+        return func(*args, **(kwargs or {})) * SETTINGS["factor"]
+
+
+class ReadsThroughHelper(ms.Mode):
+    @property
+    def factor(self):
+        return [current_factor() for _ in range(1)]
+
+
+@pytest.mark.parametrize("kind", [ReadsGlobal, ReadsThroughHelper])
+def test_a_mode_may_keep_its_settings_in_a_global(kind, monkeypatch):
+    cached = counter()
+    with kind():
+        before = cached()
+        assert cached() is before
+        monkeypatch.setitem(SETTINGS, "factor", 2)
+        assert cached() is not before
+    assert cached.last_miss().endswith("SETTINGS['factor']: 1 → 2")
 
 
 @pytest.mark.parametrize("kind", [Scale, ForeignScale, StatedScale])
