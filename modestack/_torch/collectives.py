@@ -19,6 +19,7 @@ with private_names():
     from torch._C import (
         DispatchKey,
         _dispatch_keyset_full_after,
+        _dispatch_tls_is_dispatch_key_included,
         _get_dispatch_mode,
         _TorchDispatchModeKey,
     )
@@ -41,12 +42,28 @@ def is_broadcast_source(op: Any, arguments: dict[str, Any]) -> bool:
     return real and dist.ProcessGroup.unbox(group).rank() == arguments["root_rank"]
 
 
-@cache
-def dispatch_lists_of_lists(subclass: type[Tensor]) -> torch.library.Library:
-    """Makes collectives find `subclass` in a `Tensor[][]`, where the dispatcher does not look.
+_LISTS_OF_LISTS = ("allgather_", "allgather_coalesced_", "gather_", "reduce_scatter_", "scatter_")
+_OTHERS = (
+    *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "alltoall_", "alltoall_base_"),
+    *("_allgather_base_", "allgather_into_tensor_coalesced_", "send", "recv_", "recv_any_source_"),
+    *("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
+)
 
-    That is how `all_gather`, for one, passes its outputs. The cache keeps the kernels registered.
+
+def dispatch_collectives_to(subclass: type[Tensor]) -> None:
+    """Makes collectives find `subclass` where torch would not.
+
+    The dispatcher does not look in a `Tensor[][]`, which is how `all_gather` passes its outputs.
+    In a symbolic trace a collective is dispatched in Python, which tries no subclass at all.
     """
+    _register(subclass, _LISTS_OF_LISTS)
+    if _dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher):
+        _register(subclass, _OTHERS)
+
+
+@cache
+def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.Library:
+    """The cache keeps the kernels registered."""
 
     @eager
     def kernel(op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +73,7 @@ def dispatch_lists_of_lists(subclass: type[Tensor]) -> torch.library.Library:
             return op.redispatch(keys & below, *args, **kwargs)
 
     library = torch.library.Library("c10d", "IMPL")
-    for name in ("allgather_", "allgather_coalesced_", "gather_", "reduce_scatter_", "scatter_"):
+    for name in names:
         op = getattr(torch.ops.c10d, name).default
         # The first comes before any tracer; the second is there in inference mode too.
         for key in (DispatchKey.ADInplaceOrView, DispatchKey.BackendSelect):

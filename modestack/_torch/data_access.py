@@ -1,7 +1,7 @@
 """Which operators touch which tensors' data, and the parts of a wrapper subclass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,12 +18,19 @@ with private_names():
     from torch.utils._python_dispatch import TorchDispatchMode
 
     # Kernels that read an index or a length straight from memory, above the dispatch modes.
+    READ_DIRECTLY: tuple[Any, ...]
     READ_DIRECTLY = (torch._pad_packed_sequence, torch._pack_padded_sequence)
+    if hasattr(Tensor, "const_data_ptr"):  # not in every release
+        READ_DIRECTLY += (Tensor.const_data_ptr,)
 
 __all__ = ["READ_DIRECTLY", "no_subclass_function", "no_torch_function"]
 
 _T = TypeVar("_T", bound=Tensor)
 _METADATA = ("is_same_size", "is_set_to", "is_pinned", "is_contiguous", "record_stream", "size")
+# In inference mode these arrive whole. They take only metadata from `other`.
+_TEMPLATED = ("view_as", "expand_as", "reshape_as", "type_as", "to")
+# These reach past a tensor's own elements, or may move its storage from under other views.
+_BEYOND = ("resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter")
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -43,6 +50,15 @@ class EagerDispatchMode(TorchDispatchMode):
 def unseen() -> Iterator[None]:
     """No mode, subclass, tracer or autograd graph sees what runs inside."""
     with no_torch_function(), _DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def writing_unseen(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """`unseen`, and allowed to write `tensors` even if inference mode has ended since."""
+    with no_torch_function():
+        inferring = any(tensor.is_inference() for tensor in tensors)
+    with torch.inference_mode() if inferring else nullcontext(), unseen():
         yield
 
 
@@ -69,8 +85,22 @@ class Access:
         like = name.endswith("_like") or name.startswith(("new_", "sym_"))
         if op.namespace == "prim" or (op.namespace == "aten" and (like or name in _METADATA)):
             self.ignored = {self.names[0]} if self.names else set()
+        elif op.namespace == "aten" and name == "result_type":
+            self.ignored = set(self.names)
         else:
-            self.ignored = set()
+            self.ignored = {"other"} if op.namespace == "aten" and name in _TEMPLATED else set()
+        self._beyond = op.namespace == "aten" and name in _BEYOND
+        self._outs = [argument.name for argument in schema.arguments if argument.is_out]
+
+    def whole_storages(self, arguments: dict[str, Any]) -> list[Tensor]:
+        """The tensors of which the call may touch any of the storage."""
+        if self._beyond:
+            return tensors_in(list(arguments.values()))
+        if not self._outs:
+            return []
+        with no_torch_function():  # an empty `out` is resized
+            outs = tensors_in([arguments.get(name) for name in self._outs])
+            return [out for out in outs if out.numel() == 0]
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.names, args, strict=False)) | kwargs

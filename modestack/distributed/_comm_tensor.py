@@ -1,12 +1,13 @@
 """A tensor that waits for its own collectives."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from modestack._torch.collectives import dispatch_lists_of_lists, is_collective, trace_as
+from modestack._torch.collectives import dispatch_collectives_to, is_collective, trace_as
 from modestack._torch.data_access import (
     EagerDispatchMode,
     access,
@@ -26,9 +27,7 @@ from modestack.distributed._uses import (
     run_operator,
 )
 
-# `torch.tensor([c[0], c[1]])` converts each item with dispatch switched off.
-_SCALARS = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.__bool__)
-_DIRECT = frozenset((*READERS, *WRITERS, *EXPOSERS, *_SCALARS, Tensor.item))
+_DIRECT = frozenset((*READERS, *WRITERS, *EXPOSERS))
 # Torch refuses these to a subclass, or gives them memory that it does not show to a dispatcher.
 _UNWRAPPED = frozenset(
     (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__, Tensor.__dlpack__)
@@ -53,7 +52,7 @@ class CommTensor(Tensor):
             raise TypeError(f"CommTensor wraps a tensor, not {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("CommTensor wraps a dense tensor: use auto_wait() for the others")
-        dispatch_lists_of_lists(CommTensor)
+        dispatch_collectives_to(CommTensor)
         # As the result of a view operator it shares the tensor's history and version counter.
         with no_torch_function(), torch.set_grad_enabled(True), _Wrapping(cls):
             return torch.ops.aten.alias.default(tensor)  # type: ignore[no-any-return]
@@ -67,10 +66,19 @@ class CommTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         before_function(Tensor.__reduce_ex__, (self,), {})
-        return type(self), (self._outside(),)
+        return type(self), (self._outside(),), self._attributes() or None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(self.detach().clone().requires_grad_(self.requires_grad))
+        before_function(Tensor.untyped_storage, (self,), {})  # all of it is copied
+        twin = memo[id(self)] = type(self)(copy.deepcopy(self._outside(), memo))
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plain"}
 
     def _outside(self) -> Tensor:
         """The data as a plain tensor that requires grad if this does."""

@@ -22,11 +22,20 @@ from modestack._torch.data_access import (
 from modestack.distributed._regions import regions
 from modestack.distributed._transfers import Handle, Transfer, make_room, pending, wait_for
 
+# These read indices, or the tensors in a list, directly. A tensor that comes first they leave to
+# operators, and may only view.
+_SPARING = (
+    *(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new),
+    *(torch.tensor_split, Tensor.tensor_split, Tensor.__getitem__, Tensor.__setitem__),
+)
 # Functions that reach a tensor's data without an operator. These read it,
 READERS = (
-    *(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__),
-    *(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new),
-    *(torch.sparse_coo_tensor, torch.tensor_split, Tensor.tensor_split, F.ctc_loss, torch.ctc_loss),
+    *(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__, *_SPARING),
+    # `torch.Tensor([t[0], t[1]])` converts each item with dispatch switched off.
+    *(Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.__bool__),
+    *(torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor),
+    *(torch.sparse_bsr_tensor, torch.sparse_bsc_tensor, torch.sparse_compressed_tensor),
+    *(Tensor.item, torch.tensordot, F.ctc_loss, torch.ctc_loss),
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, *READ_DIRECTLY),
 )
 # these write it, or hand it to code that may,
@@ -47,6 +56,8 @@ def use(reads: Iterable[Tensor], writes: Iterable[Tensor], whole_storage: bool =
 def before_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Waits for what one of the functions listed above is about to touch."""
     if pending:
+        if func in _SPARING and args and isinstance(args[0], Tensor):
+            args = args[1:]
         tensors = [torch.func.debug_unwrap(t) for t in tensors_in([*args, *kwargs.values()])]
         if func in WRITERS or func in EXPOSERS:
             use((), tensors, func in EXPOSERS)
@@ -73,6 +84,8 @@ def run_operator(
     if is_collective(op) and is_broadcast_source(op, arguments):
         reads, writes = writes, reads
     use(reads, writes)
+    if beyond := facts.whole_storages(arguments):
+        use((), beyond, whole_storage=True)
     if is_collective(op) and arguments.get("async_op", True) and (reads or writes):
         make_room()
         return _track(op, op(*args, **kwargs), reads, writes, owner)

@@ -205,6 +205,10 @@ READS = {
     "repr": lambda t: repr(t).removeprefix("CommTensor(").partition("]")[0],
     "format": lambda t: f"{t[0]:.1f}",
     "tensor of items": lambda t: torch.tensor([t[0], t[1]]).tolist(),
+    "legacy tensor of items": lambda t: torch.Tensor([t[0], t[1]]).tolist(),
+    "tensor": lambda t: torch.asarray(t, copy=True).tolist(),
+    "new_tensor": lambda t: torch.zeros(1).new_tensor(t).tolist(),
+    "beyond a view": lambda t: torch.as_strided_copy(t[:0], (4,), (1,)).tolist(),
     "deepcopy": lambda t: copy.deepcopy(t).tolist(),
     "pickle": lambda t: pickle.loads(pickle.dumps(t)).tolist(),
     "save": saved,
@@ -215,6 +219,7 @@ READS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", READS)
 def test_each_way_to_read_waits(late, way, name):
     stale, right = stale_and_right(late, COLLECTIVES["all_reduce"], READS[name])
@@ -224,6 +229,44 @@ def test_each_way_to_read_waits(late, way, name):
             dist.all_reduce(t, async_op=True)
         assert READS[name](t) == right
     assert late.rank or stale != right
+
+
+def test_a_collective_started_in_inference_mode_may_end_outside_it(late, way):
+    with way.block():
+        with torch.inference_mode(), late.held():
+            out = way.wrap(late.mine())
+            COLLECTIVES["reduce_scatter_tensor"](late, out)
+        assert out.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [lambda t: t[4:].resize_(10_000), lambda t: torch.ones(10_000, out=t[4:4])],
+    ids=["resize_", "out"],
+)
+def test_growing_another_slice_waits_before_it_moves_the_storage(late, way, grow):
+    with way.block():
+        buffer = way.wrap(late.mine(8))
+        with late.held():
+            dist.all_reduce(buffer[:4], async_op=True)
+        grow(buffer)
+        assert buffer[:4].tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["around backward", "in the function"])
+def test_a_checkpoints_recompute_waits(late, where, use_reentrant):
+    def scaled(x):
+        t = late.mine()
+        with auto_wait() if where == "in the function" else nullcontext():
+            with late.held():
+                dist.all_reduce(t, async_op=True)
+            return x * (t + 0)
+
+    x = late.full(1).requires_grad_()
+    with auto_wait() if where == "around backward" else nullcontext():
+        ms.checkpoint(scaled, x, use_reentrant=use_reentrant).sum().backward()
+    assert x.grad.tolist() == [3] * 4
 
 
 def test_a_view_made_earlier_waits(late, way):
@@ -294,6 +337,9 @@ def test_unrelated_work_metadata_and_disjoint_slices_do_not_wait(late, way, grad
             dist.all_reduce(buffer[:4], async_op=True)
             assert (buffer.shape, buffer.stride(), len(buffer)) == ((8,), (1,), 8)
             assert torch.zeros_like(buffer).sum() == buffer.new_zeros(1) == 0
+            assert buffer.new_tensor([1.0]) == 1 and torch.as_tensor(buffer) is buffer
+            assert buffer.tensor_split(2)[1].sum() == late.mine(1).expand_as(buffer)[4:].sum()
+            assert late.full(1).double().type_as(buffer).dtype == torch.result_type(buffer, 1)
             first, second = buffer.reshape(2, 4).unbind()
             second.mul_(0)
             assert buffer[4:].tolist() == [0] * 4
@@ -433,7 +479,7 @@ def test_wrapping_twice_does_not_nest(late):
     assert type(result) is torch.Tensor and result.tolist() == [6] * 4
 
 
-@pytest.mark.parametrize("tracing_mode", ["real", "fake"])
+@pytest.mark.parametrize("tracing_mode", ["real", "fake", "symbolic"])
 @pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter"])
 def test_a_trace_has_the_wait_just_before_the_use(late, way, name, tracing_mode):
     def step(x):
@@ -448,7 +494,7 @@ def test_a_trace_has_the_wait_just_before_the_use(late, way, name, tracing_mode)
     traced = make_fx(step, tracing_mode=tracing_mode)(late.mine())
     traced.graph.eliminate_dead_code()
     traced.recompile()
-    names = [node.name for node in traced.graph.nodes]
+    names = [node.name.rstrip("_0123456789") for node in traced.graph.nodes]
     assert names[names.index("sin") + 1 :][:2] == ["wait_for_collective", "mul"]
     time.sleep(DELAY * late.rank)
     assert traced(late.mine())[0].tolist() == [6] * 4

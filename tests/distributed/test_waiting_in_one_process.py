@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -177,6 +178,41 @@ def in_flight(tensor):
 def finish_all():
     for transfer in list(_transfers.pending):
         transfer.wait()
+
+
+def assigned(index):
+    x = torch.zeros(1, 4)
+    x[:, [index[0], index[1]]] = 1
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("wrap", [False, True], ids=["auto_wait", "CommTensor"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: torch.eye(4)[:, [t[0], t[1]]],
+        assigned,
+        lambda t: torch.LongTensor([t[0], t[1]]),
+        lambda t: torch.arange(4).tensor_split(t)[1],
+        lambda t: torch.sparse_csr_tensor([0, 1], [t[0]], [1.0], (1, 4)).to_dense(),
+        lambda t: torch.tensordot(*torch.arange(16.0).view(2, 2, 2, 2), dims=t.view(2, 1)),
+    ],
+)
+def test_indices_that_torch_reads_without_an_operator_are_waited_for(function, wrap):
+    index = torch.tensor([1, 2])
+    with nullcontext() if wrap else auto_wait():
+        result = function(CommTensor(in_flight(index)) if wrap else in_flight(index))
+    assert result.tolist() == function(index).tolist()
+
+
+def test_copies_of_comm_tensors_keep_their_attributes_and_share_what_they_shared():
+    whole = CommTensor(in_flight(torch.ones(4)))
+    whole.tag = "bucket"
+    part, twin = copy.deepcopy([whole[2:], whole])
+    twin.add_(1)
+    assert (part.tolist(), whole.tolist()) == ([2, 2], [1] * 4)
+    assert twin.tag == pickle.loads(pickle.dumps(whole)).tag == "bucket"
 
 
 def test_a_higher_order_operator_waits():
