@@ -7,6 +7,7 @@ compiled with eager, checkpointed with not.
 import contextlib
 import functools
 import itertools
+import logging
 import operator
 import random
 import warnings
@@ -20,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 import modestack as ms
 from modestack._torch.operators import TorchDispatchMode
 from modestack._torch.peeking import observed, unobserved
-from modestack._torch.stack import ThreadState, modes_apply, push
+from modestack._torch.stack import DeviceContext, ThreadState, entries, modes_apply, push
 from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same
 
 MakeMode = Callable[[], TorchFunctionMode]
@@ -39,7 +40,7 @@ def check_mode(make_mode: MakeMode) -> None:
             f"check_mode needs a fresh mode for each trial, not {make_mode!r}: pass its class, or "
             "a function such as `lambda: Scale(2)`"
         )
-    with ms.suspend_all(), _keeping_random_state(), warnings.catch_warnings(action="ignore"):
+    with ms.suspend_all(), _keeping_random_state(), _quietly():
         mode = make_mode()
         if not isinstance(mode, TorchFunctionMode):
             raise TypeError(f"{make_mode!r} returned {mode!r}, which is not a TorchFunctionMode")
@@ -53,7 +54,8 @@ def check_mode(make_mode: MakeMode) -> None:
             raise AssertionError(f"Every call fails under the mode: `{form}` {_says(error)}.")
         chosen = _choose(outcomes)
         found = [
-            _missed_spelling(outcomes),
+            _broken_handler(outcomes),
+            _missed_spelling(make_mode, outcomes),
             _cut_off_layers(make_mode),
             _changed_stack(make_mode),
             _unlike_eager(make_mode, chosen),
@@ -72,6 +74,18 @@ def _keeping_random_state() -> Iterator[None]:
             yield
     finally:
         random.setstate(state)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch warns about some of the calls, and Dynamo logs graph breaks."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _trial(experiment: Callable[..., Any], *arguments: Any) -> Any:
@@ -117,11 +131,30 @@ def _choose(outcomes: dict[str, Any]) -> list[str]:
     return [form for form in dict.fromkeys(forms) if not isinstance(outcomes[form], Exception)]
 
 
-def _missed_spelling(outcomes: dict[str, Any]) -> str | None:
+def _repeats(make_mode: MakeMode, source: str, outcome: Any) -> bool:
+    """A mode with a generator of its own differs even from itself, which proves nothing."""
+    return same(_trial(_twice, make_mode, function_of(source)), outcome)
+
+
+def _broken_handler(outcomes: dict[str, Any]) -> str | None:
+    # A mode may refuse a call, or expect more of its tensors. These are slips whatever it is for.
+    for probe in probes():
+        form, outcome = probe.forms[0], outcomes[probe.forms[0]]
+        is_typo = isinstance(outcome, AttributeError) and isinstance(outcome.obj, ms.Call)
+        if is_typo or isinstance(outcome, NameError | RecursionError):
+            return f"A handler is broken: `{form}` {_says(outcome)}."
+        if isinstance(outcome, list) and outcome[0] is None and probe.result is not None:
+            return f"A handler is broken: `{form}` gives None; return the call's result."
+    return None
+
+
+def _missed_spelling(make_mode: MakeMode, outcomes: dict[str, Any]) -> str | None:
     for probe in probes():
         first, *others = probe.forms
         for other in others:
             if same(outcomes[first], outcomes[other]):
+                continue
+            if not all(_repeats(make_mode, form, outcomes[form]) for form in (first, other)):
                 continue
             works, odd = first, other
             if isinstance(outcomes[first], Exception) or (
@@ -195,12 +228,13 @@ def _cut_off_layers(make_mode: MakeMode) -> str | None:
 
 
 def _loses_default_device(make_mode: MakeMode) -> bool:
-    asked = []
+    placed = []
 
     class Watch(ms.Mode):
         @ms.handles(torch.ones)
         def ones(self, call: ms.Call) -> Any:
-            asked.append(call["device"])
+            has_scope = any(isinstance(entry, DeviceContext) for entry in entries())
+            placed.append(has_scope or call["device"] is not None)
             return call.proceed()
 
     # The trial ends by putting the stack back, so a mode that damages it cannot hide the answer.
@@ -208,7 +242,7 @@ def _loses_default_device(make_mode: MakeMode) -> bool:
     Watch().__enter__()
     make_mode().__enter__()
     made = torch.ones(1)
-    return not made.is_meta and asked == [None]  # a mode may choose a device itself
+    return not made.is_meta and placed == [False]  # a mode may choose a device itself
 
 
 def _state() -> object:
@@ -257,7 +291,7 @@ def _unlike_eager(make_mode: MakeMode, forms: list[str]) -> str | None:
         return _trial(_twice, make, torch.compile(function_of(source), backend="aot_eager"))
 
     expected = _trial(_twice, make_mode, function_of(source))
-    if isinstance(expected, Exception):
+    if isinstance(expected, Exception) or not _repeats(make_mode, source, expected):
         return None
     actual = compiled(make_mode)
     if isinstance(actual, Exception):
@@ -282,7 +316,7 @@ def _gradients(make_mode: MakeMode, form: str, runner: Any, backward_inside: boo
         return (function(x, y, values["n"]) ** 2).sum() * x.sum()
 
     with make_mode():
-        result = runner(loss, x, y)
+        result = runner(loss, x, y) ** 2  # and so does a first run that differs
         if backward_inside:
             result.backward()
     if not backward_inside:

@@ -31,6 +31,7 @@ _WITH_ARGUMENTS = """
     torch.randn (2, 3)
     torch.rand (2, 3)
     torch.full (2, 3), 0.5
+    torch.empty (0, 3)
     torch.eye 3
     torch.arange 3.0
     torch.linspace 0, 1, 3

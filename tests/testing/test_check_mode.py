@@ -15,6 +15,7 @@ from modestack.testing import check_mode
 
 RELUS = (torch.relu, Tensor.relu, F.relu)
 FAULTS = {
+    "broken": "A handler is broken",
     "spelling": "A spelling or keyword form is missed",
     "lower": "Lower layers are cut off",
     "stack": "The stack is left changed",
@@ -111,6 +112,46 @@ class WorksOnlyUntilItsExit(Plain):
         super().__exit__(*exception)
 
 
+class ForgetsToReturn(ms.Mode):
+    @ms.handles(F.linear)
+    def watch(self, call):
+        call.proceed()
+
+
+class HasATypo(ms.Mode):
+    @ms.handles(F.linear)
+    def watch(self, call):
+        return call.procede()
+
+
+class CutsOffEmpty(Plain):
+    handled = (torch.empty,)
+
+    def handle(self, func, args, kwargs):
+        with torch._C.DisableTorchFunction():
+            return func(*args, **kwargs)
+
+
+class ClearsTheDefaultDevice(BaseTorchFunctionMode):
+    def __enter__(self):
+        torch.set_default_device(None)
+        return super().__enter__()
+
+
+class HasItsOwnGenerator(ms.Mode):
+    generator = torch.Generator()
+
+    @ms.handles(F.linear)
+    def jitter(self, call):
+        return call.proceed() * torch.rand((), generator=self.generator)
+
+
+class ActsOnlyWithGradients(ms.Mode):
+    @ms.handles(torch.sin)
+    def double(self, call):
+        return call.proceed() * (2 if torch.is_grad_enabled() else 1)
+
+
 class TwoFaults(MissesTheMethod, StaysOnAfterAnException):
     pass
 
@@ -127,6 +168,12 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
         (DiffersWhenCompiled, ["compile"], "relu"),
         (CountsItsCalls, ["checkpoint"], "sin"),
         (TwoFaults, ["spelling", "stack"], "2 faults"),
+        slow(ForgetsToReturn, ["broken"], "gives None"),
+        slow(HasATypo, ["broken"], "procede"),
+        slow(CutsOffEmpty, ["lower"], "torch.empty"),
+        slow(ClearsTheDefaultDevice, ["lower"], "default device no longer"),
+        slow(HasItsOwnGenerator, ["checkpoint"], "F.linear"),
+        slow(ActsOnlyWithGradients, ["checkpoint"], "sin"),
         slow(MissesTheMethod, ["spelling"], "x.relu()"),
         slow(MissesARareMethod, ["spelling"], "x.cumsum"),
         slow(CutsOffEverything, ["lower"], "relu"),
@@ -165,6 +212,13 @@ class Shortcuts(ms.Mode):
         return call.proceed(device="cpu")
 
 
+class OpensADeviceScope(ms.Mode):
+    @ms.handles(torch.ones)
+    def place(self, call):
+        with ms.device("cpu"):
+            return call.proceed()
+
+
 @pytest.mark.parametrize(
     "make_mode",
     [
@@ -173,13 +227,14 @@ class Shortcuts(ms.Mode):
         slow(ms.Mode),
         slow(Noisy),
         slow(Shortcuts),
+        slow(OpensADeviceScope),
         slow(lambda: ms.device("meta"), id="device"),
         slow(lambda: ms.modes.DefaultDtype(torch.float64), id="DefaultDtype"),
         slow(lambda: ms.modes.Replace({F.relu: F.silu, torch.sum: torch.mean}), id="Replace"),
         slow(ms.modes.MetaInit),
         slow(ms.modes.SkipInit),
         slow(ms.modes.Record),
-        ms.modes.CheckFinite,
+        slow(ms.modes.CheckFinite),
     ],
 )
 def test_a_sound_mode_is_not_accused(make_mode):
@@ -194,6 +249,20 @@ def test_the_callers_layers_and_random_state_are_left_alone():
         assert (ms.stack(), random.getstate()) == before[:2]
     assert torch.equal(torch.get_rng_state(), before[2])
     assert not record.rows
+
+
+@pytest.mark.slow
+def test_a_mode_that_reads_values_passes_in_silence():
+    script = """
+import torch, modestack as ms
+class Normalise(ms.Mode):
+    @ms.handles(torch.relu)
+    def scale(self, call):
+        return call.proceed() / call["input"].abs().max().item()
+ms.testing.check_mode(Normalise)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 def test_a_mode_under_which_nothing_runs_fails():
