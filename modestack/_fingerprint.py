@@ -176,7 +176,7 @@ def _mode(mode: Any) -> Key:
 
 def _class_state(kind: type) -> dict[str, Any]:
     """Settings kept on the class, and the methods, which may close over others or read globals."""
-    state = {}
+    state: dict[str, Any] = {}
     for cls in reversed(kind.__mro__):
         if cls is not Mode and not cls.__module__.startswith(("builtins", "torch.", "typing")):
             for name, value in vars(cls).items():

@@ -20,8 +20,8 @@ with private_names():
     # Kernels that read an index or a length straight from memory, above the dispatch modes.
     READ_DIRECTLY: tuple[Any, ...]
     READ_DIRECTLY = (torch._pad_packed_sequence, torch._pack_padded_sequence)
-    if hasattr(Tensor, "const_data_ptr"):  # not in every release
-        READ_DIRECTLY += (Tensor.const_data_ptr,)
+    if pointer := getattr(Tensor, "const_data_ptr", None):  # not in every release
+        READ_DIRECTLY += (pointer,)
 
 __all__ = ["READ_DIRECTLY", "no_subclass_function", "no_torch_function"]
 

@@ -60,7 +60,7 @@ class CommTensor(Tensor):
     def __init__(self, tensor: Tensor) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         before_function(Tensor.__repr__, (self,), {})
         return f"CommTensor({self._outside()!r})"
 

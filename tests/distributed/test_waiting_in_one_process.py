@@ -1,6 +1,7 @@
 """What can be shown without peers: overlap, streams, and `CommTensor` as an ordinary tensor."""
 
 import copy
+import ctypes
 import itertools
 import pickle
 import random
@@ -204,6 +205,15 @@ def test_indices_that_torch_reads_without_an_operator_are_waited_for(function, w
     with nullcontext() if wrap else auto_wait():
         result = function(CommTensor(in_flight(index)) if wrap else in_flight(index))
     assert result.tolist() == function(index).tolist()
+
+
+@pytest.mark.parametrize("wrap", [False, True], ids=["auto_wait", "CommTensor"])
+@pytest.mark.parametrize("name", [name for name in dir(torch.Tensor) if name.endswith("data_ptr")])
+def test_taking_a_pointer_waits(name, wrap):
+    t = in_flight(torch.ones(1))
+    with nullcontext() if wrap else auto_wait():
+        address = getattr(CommTensor(t) if wrap else t, name)()
+    assert ctypes.c_float.from_address(address).value == 1
 
 
 def test_copies_of_comm_tensors_keep_their_attributes_and_share_what_they_shared():
