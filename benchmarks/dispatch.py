@@ -4,6 +4,7 @@
 """
 
 import argparse
+import compileall
 import random
 import statistics
 import subprocess
@@ -83,6 +84,7 @@ def paired(ours, theirs, pairs=PAIRS):
 
 def import_times(pairs=7):
     """Each process gives one pair: the time until torch is imported, and until we are too."""
+    compileall.compile_dir(ms.__path__[0], quiet=1)  # as installing it would
     code = (
         "import time; t = time.perf_counter; a = t(); import torch; b = t(); import modestack; "
         "print(t() - a, b - a)"

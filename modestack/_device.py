@@ -11,7 +11,7 @@ from . import _quick, _traced
 from ._errors import StackError
 from ._placer import pinned_to
 from ._records import Record, caller
-from ._resolve import DeviceLike, resolve, resolve_default
+from ._resolve import DeviceLike, resolve, resolve_default, with_current_index
 from ._scope import close_scope, open_scope
 from ._stack import StandIn, read, set_default
 from ._torch.dynamo import break_graph, eager, tracing
@@ -63,7 +63,7 @@ def get_default_device() -> torch.device:
         if isinstance(entry, StandIn) and entry.applies:
             entry = entry.scope
         if isinstance(entry, DeviceContext):
-            return entry.device
+            return entry.device if tracing() else with_current_index(entry.device)
     return torch.device("cpu") if tracing() else bare_device()
 
 

@@ -12,6 +12,7 @@ from ._device import get_default_device
 from ._key_text import differences, show
 from ._keys import FIELDS, TEXT, Key, Keyer, Unkeyable, identity
 from ._mode import Mode
+from ._resolve import with_current_index
 from ._stack import StandIn
 from ._torch.ambient import autocasts, dispatch_depth, dispatch_stack, implicit_replication
 from ._torch.data_access import EagerDispatchMode, no_torch_function
@@ -111,7 +112,7 @@ def fingerprint(*args: Any, **kwargs: Any) -> Fingerprint:
     layers = unfused() if depth() and modes_apply() else []
     keyer = Keyer()
     with no_torch_function():
-        device = _current(get_default_device()) if layers else bare_device()
+        device = get_default_device() if layers else bare_device()
         try:
             positional = keyer.items(args)
             named = keyer.fields(kwargs, "") if kwargs else ()
@@ -137,14 +138,6 @@ def fingerprint(*args: Any, **kwargs: Any) -> Fingerprint:
     return Fingerprint(positional, named, settings, modes)
 
 
-def _current(device: torch.device) -> torch.device:
-    """A device with no index follows the current one. Asking must not start the backend."""
-    backend: Any = getattr(torch, device.type, None) if device.index is None else None
-    if hasattr(backend, "is_initialized") and device.type != "cpu" and backend.is_initialized():
-        return torch.device(device.type, backend.current_device())
-    return device
-
-
 def _modes(layers: list[Any], default: torch.device) -> tuple[Key, ...]:
     keys: list[Key] = []
     below = bare_device()
@@ -153,7 +146,7 @@ def _modes(layers: list[Any], default: torch.device) -> tuple[Key, ...]:
         if isinstance(mode, DeviceContext):
             below = mode.device if getattr(layer, "applies", True) else below
         elif not isinstance(mode, Descent):
-            if _current(below) != default:  # what this mode's own factory calls would get
+            if with_current_index(below) != default:  # what this mode's own factory calls would get
                 keys.append((TEXT, torch.device, f"device {below}"))
             keys.append(_mode(mode))
     # A result made under FakeTensorMode, say, is no good outside it.

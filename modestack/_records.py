@@ -85,7 +85,7 @@ class Stray(Record):
         return self._mode()
 
     @value.setter
-    def value(self, mode: TorchFunctionMode) -> None:
+    def value(self, mode: Any) -> None:
         self._mode = weakref.ref(mode)
 
 
