@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import sys
 from collections.abc import Callable
+from multiprocessing.context import SpawnProcess
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,6 @@ from . import private_names
 with private_names():
     from torch import _pack_padded_sequence as pack_padded_sequence
     from torch import _sample_dirichlet, _standard_gamma
-    from torch.utils.data._utils import worker
     from torch.utils.data._utils.worker import _worker_loop
 
 __all__ = ["PRIVATE_SAMPLERS", "at_worker_start", "called_for_bookkeeping", "pack_padded_sequence"]
@@ -66,12 +66,17 @@ def at_worker_start(callback: Callable[[], None]) -> None:
         if getattr(multiprocessing.current_process(), "_target", None) is _worker_loop:
             callback()
 
-    def worker_loop(*args: Any, **kwargs: Any) -> None:
-        callback()
-        _worker_loop(*args, **kwargs)
-
     multiprocessing.util.register_after_fork(callback, after_fork)
-    # A spawned child runs the top of the script again, before it learns what it is for. It has no
-    # hook like the one above, but it will look its target up by name.
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        worker._worker_loop = worker_loop
+    if not getattr(multiprocessing.current_process(), "_inheriting", False):
+        return
+    # A spawned child runs the top of the script again before it learns what it is for, and then
+    # skips the hooks above by way of an empty method. Stand in for that method, once.
+    process_class: Any = SpawnProcess
+    original = vars(process_class)["_after_fork"]
+
+    def after_spawn() -> None:
+        process_class._after_fork = original
+        original()
+        after_fork(callback)
+
+    process_class._after_fork = staticmethod(after_spawn)

@@ -54,11 +54,19 @@ def test_the_example_trains_alone_and_resumes_on_two_ranks(python, ms_device):
 
 def test_spawned_workers_build_cpu_batches_too(python, ms_device, tmp_path):
     (tmp_path / "script.py").write_text(f"""
-from header import ms, torch
+import torch
+loop = torch.utils.data._utils.worker._worker_loop
+from header import ms
 ms.set_default_device({ms_device.type!r})
-if __name__ == "__main__":
+
+def rank(index):
+    assert torch.utils.data._utils.worker._worker_loop is loop
+    print(torch.ones(1).device.type)
     for how in ("spawn", "forkserver"):
         (batch,) = torch.utils.data.DataLoader([3], num_workers=1, multiprocessing_context=how)
         print(batch.device, batch.item())
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(rank)
 """)
-    assert python("script.py").split() == ["cpu", "3"] * 2
+    assert python("script.py").split() == [ms_device.type, "cpu", "3", "cpu", "3"]
