@@ -282,3 +282,38 @@ def test_operator_samples_give_the_cpus_values():
                 rtol=1e-3,
                 msg=op.name,
             )
+
+
+@either_index
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.new(2),
+        lambda x: x.new([1.0]),
+        lambda x: x.new(x.untyped_storage()),
+        lambda x: x.new_tensor([1.0]),
+        lambda x: torch.distributions.Exponential(x).sample(),
+    ],
+)
+def test_a_tensor_makes_new_ones_on_its_own_index(make, device):
+    x = torch.ones(2, device=device)
+    with torch.accelerator.device_index(1 - device.index):
+        assert make(x).device == device
+        assert torch.accelerator.current_device_index() != device.index
+
+
+def test_new_tensor_still_compiles_and_reaches_a_mode_once():
+    seen = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, device="sim:1")
+    with Watch():
+        x.new_tensor([1.0])
+    assert len(seen) == 1
+    assert seen[0] in {torch._C.TensorBase.new_tensor}  # as a table built before sim has it
+    compiled = torch.compile(lambda x: x + x.new_tensor([1.0]), fullgraph=True, backend="eager")
+    assert compiled(torch.ones(2)).tolist() == compiled(x).tolist() == [2, 2]

@@ -5,7 +5,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -189,6 +190,33 @@ def _make_to_follow_the_current_index() -> torch.library.Library:
     return library
 
 
+class _OnOwnDevice:
+    """For a method that counts on a C++ guard to make its tensor's index the current one.
+
+    It is equal to the method, so that handlers which were declared before it still match.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+        functools.update_wrapper(self, method)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.method
+
+    def __hash__(self) -> int:
+        return hash(self.method)
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type | None = None) -> Any:
+        return self if tensor is None else MethodType(self, tensor)
+
+    @eager
+    def __call__(self, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        with DisableTorchFunction():
+            own = tensor.device
+        with device(own.index) if own.type == "sim" else contextlib.nullcontext():
+            return self.method(tensor, *args, **kwargs)
+
+
 def take_over_accelerator() -> None:
     """torch's C++ stand-in for a Python backend has one index, which cannot be set."""
     global _owner
@@ -202,6 +230,8 @@ def take_over_accelerator() -> None:
         "_accelerator_synchronizeDevice": synchronize,
     }
     vars(torch._C).update(replacements)
+    for name in ("new", "new_tensor"):
+        setattr(torch.Tensor, name, _OnOwnDevice(getattr(torch.Tensor, name)))
 
     if dist.is_available():
         dist.Backend.default_device_backend_map["sim"] = "gloo"
