@@ -1,6 +1,7 @@
 """Turns what the user wrote for a device into a `torch.device`."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -67,3 +68,11 @@ def _launcher_index(device_type: str, count: int) -> int | None:
             f"{device_type} device(s). Start fewer processes on each node, or name a device."
         )
     return int(value)
+
+
+def with_current_index(device: torch.device) -> torch.device:
+    """A device with no index follows the current one. Asking must not start the backend."""
+    backend: Any = getattr(torch, device.type, None) if device.index is None else None
+    if hasattr(backend, "is_initialized") and device.type != "cpu" and backend.is_initialized():
+        return torch.device(device.type, backend.current_device())
+    return device

@@ -81,3 +81,4 @@ def test_an_int_is_an_index_and_a_type_follows_the_current_device(default):
         torch.accelerator.set_device_index(index)
         made = (torch.ones(1), torch.tensor([1]), torch.rand(1, generator=torch.Generator()))
         assert {tensor.device.index for tensor in made} == {index}
+        assert ms.get_default_device() == made[0].device == torch.get_default_device()
