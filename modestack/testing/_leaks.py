@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Generator, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
 import modestack as ms
+from modestack._torch.operators import dispatch_modes
 from modestack._torch.stack import DeviceContext, ThreadState
-
-_PIN = object()
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class _Thing:
     identity: Hashable
     name: str = field(compare=False)
     opened_at: str | None = field(compare=False)
+    is_implied: bool = field(default=False, compare=False)  # by another, so rarely worth telling
 
     def __str__(self) -> str:
         return f"{self.name}, opened " + (f"at {self.opened_at}" if self.opened_at else "by torch")
@@ -32,7 +33,7 @@ def _things() -> Counter[_Thing]:
     for layer in layers:
         mode = layer.mode
         if isinstance(mode, DeviceContext) and mode is state.recorded:
-            things.append(_Thing(_PIN, "the pin", layer.opened_at))
+            things.append(_Thing("pin", "the pin", layer.opened_at, is_implied=True))
         elif isinstance(mode, DeviceContext):
             things.append(_Thing(id(mode), f"torch.device('{mode.device}')", layer.opened_at))
         else:
@@ -44,6 +45,8 @@ def _things() -> Counter[_Thing]:
             things.append(_Thing(record.value, f"the default device '{record.value}'", site))
         elif record.kind == "device":
             things.append(_Thing(record, f"modestack.device('{record.value}')", site))
+        elif record.kind == "loan":
+            things.append(_Thing(record, "modestack.use or enable", site, is_implied=True))
         elif not record.is_layer:
             things.append(_Thing(record, f"a {record.kind}", site))
     return Counter(things)
@@ -54,23 +57,31 @@ class _Watch:
 
     def __init__(self, item: pytest.Item) -> None:
         self.expected = _things()
-        self.clean = ThreadState.now()
+        self.note_clean()
         self.has_failed = False
         self._item = item
         item.addfinalizer(self._finish)  # the first added is the last run
+
+    def note_clean(self) -> None:
+        self._clean = ThreadState.now()
+        self._dispatch_modes = dispatch_modes()
 
     def changes(self) -> list[str]:
         found = _things()
         changes = [("left", thing) for thing in (found - self.expected).elements()]
         changes += [("lost", thing) for thing in (self.expected - found).elements()]
-        told = [change for change in changes if change[1].identity is not _PIN] or changes
+        told = [change for change in changes if not change[1].is_implied] or changes
         return [f"  {verb} {thing}" for verb, thing in told]
 
     def _finish(self) -> None:
         del self._item.stash[_WATCH]
+        _suspects.pop(self._item.nodeid, None)
         if not (changes := self.changes()):
             return
-        self.clean.reinstate()
+        for mode in reversed(dispatch_modes()):  # a leaked scope may hold one: `auto_wait` does
+            if mode not in self._dispatch_modes:
+                mode.__exit__(None, None, None)
+        self._clean.reinstate()
         message = "\n".join(["The test leaked: it left the mode stack changed.", *changes])
         if not self.has_failed:
             pytest.fail(message, pytrace=False)
@@ -78,6 +89,7 @@ class _Watch:
 
 
 _WATCH = pytest.StashKey[_Watch]()
+_suspects: dict[str, pytest.Item] = {}  # tests whose own body changed the stack, by id
 
 
 def _watch(item: pytest.Item) -> _Watch:
@@ -100,7 +112,7 @@ def pytest_fixture_setup(
     before = _things()
     value = yield
     if before == watch.expected:
-        watch.clean = ThreadState.now()
+        watch.note_clean()
     watch.expected = watch.expected + _things() - before
     return value
 
@@ -115,6 +127,30 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         watch.has_failed = True
         raise
     if _things() != before and watch.changes():
-        # The test's fixtures may yet clean up. Let them now, so that if they do not, the test
-        # itself fails, where otherwise it would pass and its teardown would be an error.
+        _suspects[item.nodeid] = item
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_logreport(report: pytest.TestReport) -> Generator[None, None, None]:
+    """Makes a leak the test's own failure, where otherwise it would be an error in teardown.
+
+    Its fixtures may yet clean up, so they go first. That waits until the report has been made,
+    because fixtures often read it.
+    """
+    if item := _suspects.pop(report.nodeid, None):
+        _watch(item).has_failed = report.failed  # unittest reports a failure without raising it
+        if report.passed:
+            call = pytest.CallInfo.from_call(
+                lambda: _tear_down(item), "call", (pytest.exit.Exception, KeyboardInterrupt)
+            )
+            verdict = pytest.TestReport.from_item_and_call(item, call)
+            if verdict.failed:
+                report.outcome, report.longrepr = "failed", verdict.longrepr
+                vars(report).pop("wasxfail", None)
+    return (yield)
+
+
+def _tear_down(item: pytest.Item) -> None:
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else nullcontext():
         item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]

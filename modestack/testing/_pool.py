@@ -35,7 +35,7 @@ class Launch:
 
 class Job(NamedTuple):
     nodeid: str
-    tmp_path: Path | None
+    tmp_path: Path
 
 
 class Finding(NamedTuple):

@@ -52,7 +52,7 @@ class Pools:
         """Makes `item` run on the ranks, fixtures and all. Only `tmp_path` is made here."""
         if not isinstance(item, pytest.Function):
             pytest.fail("ranks marks test functions and methods only", pytrace=False)
-        item.fixturenames = [name for name in item.fixturenames if name == "tmp_path"]
+        item.fixturenames = ["tmp_path"]  # always: a rank may ask for it with `getfixturevalue`
         item.runtest = partial(self._run, item, ranks, device_type)  # type: ignore[method-assign]
 
     def close(self) -> None:
@@ -72,7 +72,7 @@ class Pools:
         if not _is_wanted_later(item, ranks.n):
             item.addfinalizer(partial(self._retire, ranks.n))
         try:
-            findings = pool.run(Job(item.nodeid, item.funcargs.get("tmp_path")), ranks.timeout)  # type: ignore[arg-type]
+            findings = pool.run(Job(item.nodeid, item.funcargs["tmp_path"]), ranks.timeout)  # type: ignore[arg-type]
         finally:
             for rank, text in enumerate(pool.output()):
                 for line in text.splitlines():

@@ -26,6 +26,8 @@ from modestack.testing._devices import enable_sim
 from modestack.testing._pool import Done, Finding, Job, Launch, Outcome
 from modestack.testing._ranks import MESH
 
+_IMPORT_SEED = 0x5EED_1DE5  # ranks must agree on parameters that are drawn at import
+
 # Options that would have every rank repeat what is the parent's job, or wait for a terminal.
 _PARENT_ONLY = {
     "cacheclear": False,
@@ -67,12 +69,9 @@ class Worker:
         dist.init_process_group(backend, store, rank=self.rank, world_size=size)
         session.config.stash[MESH] = init_device_mesh(device_type, (size,))
 
-        # Ranks must agree on parameters drawn at import; after that they differ, as under torchrun.
-        random.seed(0)
-        torch.manual_seed(0)
         session.perform_collect(self.launch.files)
-        random.seed()
-        torch.seed()
+        if torch.initial_seed() == _IMPORT_SEED:  # nobody chose one: differ, as under torchrun
+            torch.seed()
         return True
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -135,7 +134,7 @@ class Worker:
         self.pipe.send(Finding(outcome, self.rank, text))
 
     @pytest.fixture
-    def tmp_path(self) -> Path | None:
+    def tmp_path(self) -> Path:
         """The parent's folder, so that ranks can share files."""
         assert self.job is not None
         return self.job.tmp_path
@@ -151,6 +150,8 @@ def main() -> None:
     threading.Thread(target=_die_with_parent, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     launch: Launch = pipe.recv()
+    random.seed(_IMPORT_SEED)
+    torch.manual_seed(_IMPORT_SEED)
     if launch.sim:
         enable_sim()
     with (folder / f"rank{os.environ['RANK']}.trace").open("w") as trace:

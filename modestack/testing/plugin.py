@@ -5,6 +5,7 @@ from unittest import SkipTest
 
 import pytest
 import torch
+from _pytest.skipping import xfailed_key
 
 from modestack.testing import _capabilities, _devices, _ranks, _unittest
 
@@ -57,11 +58,14 @@ def _device_types(config: pytest.Config) -> list[str]:
     return [name for name in _devices.present_types() if name in chosen or not chosen]
 
 
+def _names_in(parametrize: pytest.Mark) -> list[str]:
+    names = parametrize.args[0] if parametrize.args else parametrize.kwargs["argnames"]
+    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    by_hand = any(
-        "ms_device" in (marker.args[0] if marker.args else marker.kwargs["argnames"])
-        for marker in metafunc.definition.iter_markers("parametrize")
-    )
+    markers = metafunc.definition.iter_markers("parametrize")
+    by_hand = any("ms_device" in _names_in(marker) for marker in markers)
     if "ms_device" not in metafunc.fixturenames or by_hand:
         return
     # pytest reorders tests around a wide parameter, so make it wide only for a wide fixture.
@@ -78,7 +82,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     _capabilities.device_under_test = device_type
     if _ranks.MESH in item.config.stash:  # we are a rank: the parent has done the rest
         return
-    _admit(item, device_type)
+    _admit(item, device_type, on_ranks=ranks is not None)
     if ranks:
         if not _has_devices(device_type, ranks.n):
             pytest.skip(f"{ranks.n} ranks need {ranks.n} {device_type} devices")
@@ -104,16 +108,19 @@ def _has_devices(device_type: str, count: int) -> bool:
     return bool(has_backend) and torch.accelerator.device_count() >= count
 
 
-def _admit(item: pytest.Item, device_type: str) -> None:
+def _admit(item: pytest.Item, device_type: str, on_ranks: bool) -> None:
     names = _unittest.required_by(getattr(item, "cls", None), getattr(item, "function", None))
     try:
         for marker in item.iter_markers("requires_capability"):
             _capabilities.check_names((*marker.args, *marker.kwargs.items()))
             names += marker.args
+        if on_ranks and device_type != "cpu":
+            names.append(_capabilities.Capability.DISTRIBUTED_BACKEND)
         _capabilities.admit(names, device_type)
     except SkipTest as refusal:
         raise pytest.skip.Exception(str(refusal), _use_item_location=True) from None
     except (_capabilities.CapabilityError, TypeError) as mistake:
+        item.stash[xfailed_key] = None  # a test that never ran has not failed as expected
         raise pytest.fail.Exception(str(mistake), pytrace=False) from None
 
 

@@ -104,12 +104,15 @@ def test_a_mistake_is_not_hidden_by_a_skip(pytester, run_pytest):
         def test_empty(): pass
         @pytest.mark.requires_capability(["stream"])
         def test_list(): pass
+        @pytest.mark.xfail
+        @pytest.mark.requires_capability("strem")
+        def test_expected_to_fail(): pass
         @pytest.mark.skip
         @pytest.mark.requires_capability("of.a.backend.that.is.not.installed")
         def test_skipped_by_its_author(): pass
     """)
     result = run_pytest()
-    result.assert_outcomes(errors=3, skipped=1)
+    result.assert_outcomes(errors=4, skipped=1)
     result.stdout.fnmatch_lines(["*Unknown capability 'qqq'. The known ones are *safetensors*"])
 
 
@@ -141,6 +144,30 @@ def test_ms_device_covers_the_devices_present(pytester, run_pytest):
     result = run_pytest("--modestack-device=cpu", "-v")
     result.assert_outcomes(passed=2)
     assert "test_narrow[cpu] PASSED" in result.stdout.str()
+
+
+def test_only_its_own_name_parametrizes_ms_device_by_hand(pytester, run_pytest):
+    pytester.makepyfile("""
+        import pytest
+        @pytest.mark.parametrize("ms_device_count", [1])
+        def test_similar(ms_device, ms_device_count): pass
+        @pytest.mark.parametrize("size, ms_device", [(1, "meta")])
+        def test_by_hand(ms_device, size): pass
+    """)
+    result = run_pytest("--modestack-device=cpu", "-v")
+    result.stdout.fnmatch_lines(["*test_similar?cpu-1? PASSED*", "*test_by_hand?1-meta? PASSED*"])
+
+
+def test_ranks_on_a_device_that_declared_no_backend_are_an_error(pytester, run_pytest):
+    pytester.makepyfile("""
+        import pytest
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("ms_device", ["mps"], indirect=True)
+        def test(ms_device): pass
+    """)
+    result = run_pytest()
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*'mps' has not declared the capability 'distributed.backend'*"])
 
 
 def test_asking_for_an_absent_device_is_a_usage_error(run_pytest):

@@ -1,5 +1,7 @@
 import pytest
 
+import modestack as ms
+
 HEADER = """\
 import contextlib, unittest, pytest, torch, modestack as ms
 from torch.overrides import BaseTorchFunctionMode as Plain
@@ -106,3 +108,50 @@ def test_next(): assert not ms.stack()
     result = run_pytest()
     result.assert_outcomes(failed=1, passed=2, errors=1)
     result.stdout.fnmatch_lines(["*teardown of test_is_innocent*", "*KeyError: 'its own'"])
+
+
+def test_a_fixture_that_cleans_up_can_read_the_tests_report(pytester, run_pytest):
+    pytester.makeconftest("""
+        import pytest
+        @pytest.hookimpl(wrapper=True, tryfirst=True)
+        def pytest_runtest_makereport(item):
+            item.report = yield
+            return item.report
+    """)
+    pytester.makepyfile(
+        HEADER
+        + """
+@pytest.fixture
+def tidy(request):
+    yield
+    print("captured as usual")
+    ms.set_default_device(None)
+    assert request.node.report.when == "call"
+
+def test_is_innocent(tidy): ms.set_default_device("meta")
+"""
+    )
+    result = run_pytest()
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("*captured as usual*")
+
+
+def test_a_leaked_scope_is_told_once_and_cleared_whole(pytester, run_pytest):
+    # pytester unloads what its run imports, and torch's modules cannot be loaded twice.
+    with ms.distributed.auto_wait():
+        pass
+    pytester.makepyfile(
+        HEADER
+        + """
+def test_leaks(): ms.distributed.auto_wait().__enter__()
+def test_next(): assert not torch._C._len_torch_dispatch_stack()
+
+@pytest.mark.xfail
+def test_is_no_excuse(): ms.enable(Ours())
+"""
+    )
+    result = run_pytest()
+    result.assert_outcomes(failed=2, passed=1)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    told = {line.split(",")[0] for line in result.outlines if line.startswith("  left")}
+    assert told == {"  left the mode AutoWait", "  left the mode Ours"}

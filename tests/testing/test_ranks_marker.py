@@ -60,13 +60,18 @@ def test_first(shared): print("hello from", dist.get_rank())
 def test_skips(): pytest.skip("not today")
 def test_last(shared): pass
 
+import torch
+torch.default_generator.manual_seed(5)
+def test_keeps_the_seed_of_its_module(): assert torch.initial_seed() == 5
+def test_asks_late(request): assert request.getfixturevalue("tmp_path").is_dir()
+
 class Case(unittest.TestCase):
     def setUp(self): self.size = dist.get_world_size()
     def test_case(self): self.assertEqual(self.size, 2)
 """
     )
     result = run_pytest("-rA")
-    result.assert_outcomes(passed=3, skipped=1, errors=1)
+    result.assert_outcomes(passed=5, skipped=1, errors=1)
     result.stdout.fnmatch_lines(["rank 1 of 2 failed:", "*a fault in teardown*"])
     result.stdout.fnmatch_lines(["?rank 0? hello from 0", "?rank 1? hello from 1", "*not today"])
     assert len(pids(pytester)) == 2
@@ -78,6 +83,12 @@ def test_a_rank_that_fails_dies_or_hangs_ends_its_test_and_its_workers(pytester,
     pytester.makepyfile(
         HEADER
         + """
+def test_unseeded_ranks_differ():
+    import torch
+    seeds = [None, None]
+    dist.all_gather_object(seeds, torch.initial_seed())
+    assert seeds[0] != seeds[1]
+
 def test_fails():
     rank = dist.get_rank()
     Path(f"child.{rank}.pid").write_text(str(subprocess.Popen(["sleep", "500"]).pid))
@@ -108,7 +119,7 @@ def test_leaks():
 """
     )
     result = run_pytest()
-    result.assert_outcomes(failed=4, xfailed=1)
+    result.assert_outcomes(passed=1, failed=4, xfailed=1)
     result.stdout.fnmatch_lines(
         [
             "rank 1 of 2 failed:",
