@@ -24,7 +24,7 @@ def frames() -> Iterator[tuple[str, Any]]:
 
 
 def line_of(frame: Any) -> int:
-    return frame.f_lineno if isinstance(frame, FrameType) else frame.lineno  # type: ignore[no-any-return]
+    return frame.f_lineno if isinstance(frame, FrameType) else frame.lineno
 
 
 def mode_and_function(frame: Any) -> tuple[Any, Any]:

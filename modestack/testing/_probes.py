@@ -7,8 +7,10 @@ result, are kept, so no list here needs to know what a release of torch accepts.
 import ast
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -80,9 +82,17 @@ def operands() -> dict[str, Any]:
     return {"x": x, "y": y, "n": torch.tensor([2, 0, 1])}
 
 
+@functools.cache
+def _namespace() -> dict[str, Any]:
+    """A module outside ours, so its calls count as a user's. Torch 2.11's compiler imports it."""
+    module = sys.modules["_modestack_probes"] = ModuleType("_modestack_probes")
+    vars(module).update(torch=torch, F=F)
+    return vars(module)
+
+
 def function_of(source: str) -> Any:
     """A new function each time, so that `torch.compile` has nothing cached for it."""
-    return eval(f"lambda x, y, n: {source}", {"torch": torch, "F": F, "__name__": "probe"})
+    return eval(f"lambda x, y, n: {source}", _namespace())
 
 
 def same(first: Any, second: Any) -> bool:

@@ -151,6 +151,7 @@ def test_flop_counter_mode(both, device):
     assert counter.get_total_flops() > 0
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is (deprecated|not supported)")
 class TestTorchScript:
     def test_a_script_made_inside_our_scopes_is_the_plain_model(self):

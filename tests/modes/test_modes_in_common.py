@@ -169,6 +169,8 @@ def test_record_and_check_finite_miss_nothing_in_compiled_code(backend):
         results = [function(x) for _ in range(3)]
     torch.testing.assert_close(results, [(x * 3).log() + 3] * 3)
     calls = {name: row.calls for name, row in record.rows.items()}
+    if torch.__version__ < "2.13":  # whose compiler makes this call itself, with the modes on
+        calls.pop("torch._set_grad_enabled", None)
     assert calls == {"Tensor.mul": 3, "Tensor.log": 3, "Tensor.add": 3}
     with CheckFinite(), pytest.raises(FloatingPointError, match=f"Tensor.log .* at {__file__}"):
         function(-x)
