@@ -14,6 +14,7 @@ with private_names():
         DispatchKey,
         _dispatch_has_kernel,
         _dispatch_has_kernel_for_dispatch_key,
+        _is_fwd_grad_enabled,
         _len_torch_dispatch_stack,
         _pop_torch_dispatch_stack,
         _push_on_torch_dispatch_stack,
@@ -127,6 +128,13 @@ def pop_dispatch_mode() -> TorchDispatchMode:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it stops both ADs."""
+    return not (
+        torch.is_grad_enabled() or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def next_node_number() -> int:

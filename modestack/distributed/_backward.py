@@ -68,8 +68,15 @@ class BackwardRoutes:
         if views := list(filter(operators.is_view, tensors)):
             with only_router(Router(self.mesh, self.strict)):
                 self.cover(views, operators.next_node_number())
+        self.cover_functions(tensors)
+
+    def cover_functions(self, tensors: Iterable[Tensor]) -> None:
+        """Hooks the nodes of users' `autograd.Function`s, whose `apply` reaches no mode."""
         for tensor in tensors:
-            node: Any = tensor.grad_fn
+            try:
+                node: Any = tensor.grad_fn
+            except RuntimeError:  # a view that was made without grad mode, and since written
+                continue
             module = _written_in(node)
             is_users = module and not module.startswith(("torch.", "modestack."))
             if is_users and BackwardRoutes not in node.metadata:

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -12,14 +13,15 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import operators, shards
+from modestack._torch.propagation import take_parts
 from modestack.distributed._agreement import disagreeing, name_in_model
 from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._backward import BackwardRoutes, as_plain, as_replicated, in_routed_call
 from modestack.distributed._layout import Layout, from_local, to_local
 from modestack.distributed._parts import has_partials
-from modestack.distributed._pointwise import needs_no_routing
+from modestack.distributed._pointwise import needs_no_routing, taking_plain_gradients
 from modestack.distributed._random import may_draw
-from modestack.distributed._router import Router, current_router, only_router
+from modestack.distributed._router import Router, announce_gather, current_router, only_router
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -32,6 +34,7 @@ _BOOKKEEPING = {
     *(Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.requires_grad_),
     *(Tensor.is_floating_point, Tensor.register_hook, Tensor.retain_grad, Tensor.detach_),
 }
+_SET_DATA, _SET_GRAD = (getattr(Tensor, name).__set__ for name in ("data", "grad"))
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
@@ -46,6 +49,19 @@ class MeshMode(ms.Mode):
         self.strict = strict
         self._backward = BackwardRoutes(mesh, strict)
         self._process = os.getpid()
+        self._untracked: WeakValueDictionary[int, DTensor] = WeakValueDictionary()
+
+    def _noted(self, result: Any) -> Any:
+        """What an `autograd.Function` makes gets its node only if it is returned, and unseen."""
+        if operators.in_function_forward():
+            self._untracked.update({id(t): t for t in leaves(result, DTensor)})
+        return result
+
+    def _cover_last_functions(self) -> None:
+        """When the block ends, for the results that no later call has been given."""
+        if results := list(self._untracked.values()):
+            self._untracked.clear()
+            self._backward.cover_functions(results)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def fallback(self, call: ms.Call) -> Any:
@@ -54,18 +70,23 @@ class MeshMode(ms.Mode):
         distributed = leaves((call.args, call.kwargs), DTensor)
         if not distributed:
             return self._plain(call)
-        if in_routed_call() or _name(call.func) == "__set__":
+        if in_routed_call():
             return call.proceed()
+        if _name(call.func) == "__set__":
+            return self._assign(call)
         self._admit(call, distributed)
-        if call.func in _AUTOGRAD or needs_no_routing(call):
+        if call.func in _AUTOGRAD:
             return call.proceed()
-        return self.dispatch(call.func, *call.args, **call.kwargs)
+        if needs_no_routing(call):
+            return self._noted(taking_plain_gradients(call.proceed()))
+        return self._noted(self.dispatch(call.func, *call.args, **call.kwargs))
 
     def dispatch(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `func`, routing every operator that it runs, now and in backward."""
         distributed = leaves((args, kwargs), DTensor)
         learning = torch.is_grad_enabled()
         if any(not isinstance(t, DTensor) for t in _written(func, args, kwargs)):
+            self._announce_plain(_name(func), distributed)
             args, kwargs = replaced((args, kwargs), as_plain)  # what is written stays plain
             distributed = []
         elif distributed and learning:
@@ -81,6 +102,29 @@ class MeshMode(ms.Mode):
                 self._backward.cover(leaves(result) + distributed, first_node)
         return result
 
+    def _assign(self, call: ms.Call) -> None:
+        """`x.data = y` and `x.grad = y`."""
+        target, value = call.args
+        if not isinstance(target, DTensor):
+            self._announce_plain("assignment", [value])
+            call.func(target, as_plain(value))
+        elif call.func == _SET_DATA and isinstance(value, Tensor):
+            value = value.detach()
+            if not isinstance(value, DTensor):
+                value = as_replicated(value, target.device_mesh)
+            call.func(target, value)
+            take_parts(target, value)  # torch has changed only the wrapper, which holds no values
+        elif call.func == _SET_GRAD and type(value) is Tensor and value.shape == target.shape:
+            layout = Layout.of(target).plain
+            call.func(target, from_local(to_local(value, layout), layout))
+        else:
+            call.proceed()
+
+    def _announce_plain(self, name: str, sources: list[DTensor]) -> None:
+        if any(t.shape[dim] > 1 for t in sources for dim in Layout.of(t).sharded_dims):
+            what = f"{name} to a plain tensor"
+            announce_gather(what, what, self.strict)
+
     def _plain(self, call: ms.Call) -> Any:
         # A forked DataLoader worker inherits the stack, but it is not a rank.
         if not may_draw(call.func) or in_routed_call() or os.getpid() != self._process:
@@ -92,6 +136,8 @@ class MeshMode(ms.Mode):
         """What every call on DTensors needs first."""
         if torch.is_grad_enabled():
             self._backward.cover_operands(distributed)
+        elif operators.in_function_forward():  # one `Function` may be given what another returned
+            self._backward.cover_functions([t for t in distributed if not operators.is_view(t)])
         plain = self.check and [
             t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
         ]
@@ -132,8 +178,8 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
             self._admit(call, distributed)
             result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
             if result is NotImplemented:
-                return self.dispatch(call.func, *call.args, **call.kwargs)
-            return result
+                result = self.dispatch(call.func, *call.args, **call.kwargs)
+            return self._noted(result)
 
         return ms.handles(*funcs)(torch.compiler.disable(handler))  # type: ignore[no-any-return]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import modestack as ms
+from modestack.distributed._arguments import replaced
 from modestack.distributed._backward import as_plain
 from modestack.distributed._convolution import Convolution
 from modestack.distributed._handler import handles_shards
@@ -53,6 +54,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
             super().__exit__(*exception)
         finally:
             self._device.__exit__(*exception)
+        self._cover_last_functions()
 
     def __repr__(self) -> str:
         return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict})"
@@ -67,6 +69,12 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         if rest and tensor.ndim:
             return call.proceed()
         return call.func(as_plain(tensor).detach(), *rest)
+
+    @handles_shards(Tensor.numpy, Tensor.__array__, torch.tensor)
+    def copy_out(self, call: ms.Call) -> Any:
+        """These read a tensor's memory, and a DTensor's is in its parts."""
+        args, kwargs = replaced((call.args, call.kwargs), as_plain)
+        return call.func(*args, **kwargs)
 
 
 def _own_device(kind: str) -> torch.device:

@@ -1,5 +1,6 @@
 """A short cut for the commonest calls, in the one case where DTensor needs no help."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from modestack._torch import shards
 from modestack._torch.operators import is_view
 from modestack._torch.propagation import dtype_of
 from modestack.distributed._arguments import leaves
+from modestack.distributed._layout import from_local, to_local
 from modestack.distributed._mirrors import is_mirrored
+from modestack.distributed._parts import layout_of
 from modestack.distributed._plan import is_simple
 
 # Every release has pointwise rules for these, for their backward and for their double backward.
@@ -41,3 +44,18 @@ def needs_no_routing(call: ms.Call) -> bool:
         return False
     # A leaf's gradient has to end up placed as the leaf is.
     return not any(tensor.requires_grad and tensor.is_leaf for tensor in tensors)
+
+
+@shards.unseen
+def taking_plain_gradients(result: DTensor) -> DTensor:
+    """DTensor's own backward refuses the plain gradient of `result.backward(gradient)`."""
+    if torch.is_grad_enabled() and (node := result.grad_fn) is not None:
+        node.register_prehook(partial(_distribute, shards.spec_of(result)))
+    return result
+
+
+def _distribute(spec: shards.Spec, grads: tuple[Tensor | None, ...]) -> tuple[DTensor] | None:
+    if grads[0] is None or isinstance(grads[0], DTensor):
+        return None
+    layout = layout_of(spec)
+    return (from_local(to_local(grads[0], layout), layout),)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from modestack._torch import operators, shards
 from modestack._torch.operators import Operator, OpOverload, TorchDispatchMode, honouring_conjugates
@@ -31,6 +31,14 @@ from modestack.distributed._rules import RULES
 
 # These address memory, which a sharded tensor does not have in one piece.
 _BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"}
+
+# Along a sharded dim, DTensor's rules for these gather, and torch's decompositions only reduce.
+_BUILT_ON_SUMS = {
+    "_log_softmax",
+    "_log_softmax_backward_data",
+    "_softmax",
+    "_softmax_backward_data",
+}
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -100,6 +108,10 @@ class Router(TorchDispatchMode):
             return self._without_plan(op, args, kwargs, mesh)
         if self.on_trial and any(map(_grows, specs, plan.inputs)):
             raise _WouldGather
+        if _keeps_no_shard(specs, plan.inputs):
+            if op.name in _BUILT_ON_SUMS:
+                return self._without_plan(op, args, kwargs, mesh)
+            self._announce(op)
         if op.is_view and plan.inputs[0].placements != specs[0].placements:
             return self._route(op, (mirror(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh)
         return execute(plan, op, args, kwargs, mesh)
@@ -116,7 +128,7 @@ class Router(TorchDispatchMode):
                 results = self._inside(op.decomposition, args, kwargs, on_trial=True)
                 if _can_stand_for(results, expected, leaves((args, kwargs))):
                     return results
-        if costly:
+        if costly and (self.on_trial or any(map(_is_spread, specs))):
             self._announce(op)
         if op.is_view:
             target = _least_gathered(op, args, kwargs, mesh)
@@ -131,12 +143,17 @@ class Router(TorchDispatchMode):
     def _announce(self, op: Operator) -> None:
         if self.on_trial:
             raise _WouldGather
-        problem = f"on_mesh has no sharding rule for {op.op} on these placements"
-        if self.strict:
-            raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
-        if op.name not in _warned:
-            warnings.warn(f"{problem}, so it gathers the operands on every rank", stacklevel=2)
-            _warned.add(op.name)
+        announce_gather(str(op.op), op.name, self.strict)
+
+
+def announce_gather(what: str, name: str, strict: bool) -> None:
+    """Raises under `strict`, and otherwise warns once for each `name`."""
+    problem = f"on_mesh has no sharding rule for {what} on these placements"
+    if strict:
+        raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
+    if name not in _warned:
+        warnings.warn(f"{problem}, so it gathers the operands on every rank", stacklevel=3)
+        _warned.add(name)
 
 
 def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:
@@ -149,11 +166,38 @@ def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:
     )
 
 
+def _is_spread(spec: shards.Spec) -> bool:
+    """A shard of a dim of size 1, such as pooling leaves, is all on one rank."""
+    return spec.shape.numel() > 1 and any(
+        spec.shape[p.dim] > 1 if isinstance(p, Shard) else not p.is_replicate()
+        for p in spec.placements
+    )
+
+
 def _grows(spec: shards.Spec, wanted: shards.Spec) -> bool:
     pairs = zip(spec.placements, wanted.placements, strict=True)
     return spec.shape.numel() > 1 and any(
         now.is_shard() and then.is_replicate() for now, then in pairs
     )
+
+
+def _keeps_no_shard(specs: list[shards.Spec], wanted: list[shards.Spec]) -> bool:
+    """Whether a plan moves everything that some dim of the mesh divides, as softmax along it does.
+
+    Bringing one operand to the shards of another is not gathering, nor is moving a dim of size 1.
+    """
+    if all(spec.placements == want.placements for spec, want in zip(specs, wanted, strict=True)):
+        return False
+    mesh = specs[0].mesh
+    for i in range(mesh.ndim):
+        kept = [
+            p == want.placements[i]
+            for spec, want in zip(specs, wanted, strict=True)
+            if isinstance(p := spec.placements[i], Shard) and spec.shape[p.dim] > 1
+        ]
+        if kept and not any(kept) and mesh.size(i) > 1:
+            return True
+    return False
 
 
 def _least_gathered(

@@ -1,6 +1,7 @@
 """Operators that DTensor gets wrong or gathers, written in terms of those that it gets right."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,29 @@ def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = No
     dtype = dtype or x.dtype
     total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))
     return (total / (x.numel() // max(total.numel(), 1))).to(dtype)
+
+
+def _var_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """DTensor gathers. This takes two passes, since a sum of squares cancels badly."""
+    mean = _mean(x, dim, keepdim=True)
+    squares = (x - mean).square().sum(dim, keepdim)
+    freedom = x.numel() // mean.numel() - (1 if correction is None else correction)
+    if not keepdim:
+        mean = mean.squeeze(dim) if dim else mean.squeeze()
+    return squares / max(freedom, 0), mean
+
+
+def _spread(root: bool, with_mean: bool, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`var` or `std`, alone or with the mean."""
+    if not x.is_floating_point() or not x.numel():
+        return NotImplemented
+    # A variance can overflow a narrow dtype that its root fits.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = _var_mean(wide, *args, **kwargs)
+    spread = (variance.sqrt() if root else variance).to(x.dtype)
+    return (spread, mean.to(x.dtype)) if with_mean else spread
 
 
 def _any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -50,6 +74,10 @@ def _put(x: Tensor, indices: list[Tensor | None], value: Tensor, *flags: bool) -
 RULES: dict[Any, Callable[..., Any]] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
+    aten.var.correction: partial(_spread, False, False),
+    aten.var_mean.correction: partial(_spread, False, True),
+    aten.std.correction: partial(_spread, True, False),
+    aten.std_mean.correction: partial(_spread, True, True),
     aten.any.default: _any,
     aten.any.dim: _any,
     aten.any.dims: _any,

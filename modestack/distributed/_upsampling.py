@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, dense_stride, to_local
-from modestack.distributed._rehearsal import planned, result_shape, sample
+from modestack.distributed._operands import refuse
+from modestack.distributed._rehearsal import per_dim, planned, result_shape, sample
 from modestack.distributed._resampling import Resampling, Taps, bins, working_dtype
 from modestack.distributed._stencil import Reach, Stencil
 
@@ -25,6 +26,19 @@ _WIDTHS = {
     "trilinear": 2,
     "bicubic": 4,
 }
+
+# The operators behind `F.interpolate`: the mode that each stands for, and its spatial dims.
+_OPERATORS = {
+    **{f"upsample_nearest{n}d": ("nearest", n) for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": ("nearest-exact", n) for n in (1, 2, 3)},
+    "upsample_linear1d": ("linear", 1),
+    "upsample_bilinear2d": ("bilinear", 2),
+    "upsample_bicubic2d": ("bicubic", 2),
+    "upsample_trilinear3d": ("trilinear", 3),
+    "_upsample_bilinear2d_aa": ("bilinear", 2),
+    "_upsample_bicubic2d_aa": ("bicubic", 2),
+}
+_SCALES = {1: ["scales"], 2: ["scales_h", "scales_w"], 3: ["scales_d", "scales_h", "scales_w"]}
 
 
 class _Periodic(NamedTuple):
@@ -46,6 +60,24 @@ class Upsampling(MeshMode):
             local = to_local(x, layout)
             return plan.stencil.run(lambda x: call.proceed(input=x, **plan.changes), local)
         return NotImplemented if plan is None else plan.combine(x)
+
+    @handles_shards(*(getattr(torch.ops.aten, name) for name in _OPERATORS))
+    def upsample(self, call: ms.Call) -> Any:
+        name = call.func.__name__.partition(".")[0]
+        mode, count = _OPERATORS[name]
+        x, size, factors = call["input"], call["output_size"], call["scale_factors"]
+        if x.ndim != count + 2 or (size is None) == (factors is None):
+            return refuse(call)
+        scales = [call[scale] for scale in _SCALES[count]]
+        if any(scales):
+            # `F.interpolate` takes a size or factors, so these must say the same.
+            pairs = zip(x.shape[2:], scales, strict=True)
+            if [int(n * (scale or 0)) for n, scale in pairs] != per_dim(size, count):
+                return NotImplemented
+            size, factors = None, scales
+        corners = None if _WIDTHS[mode] == 1 else call["align_corners"]
+        with ms.use(self):
+            return F.interpolate(x, size, factors, mode, corners, antialias=name.endswith("_aa"))
 
 
 def _plan(call: ms.Call, layout: Layout) -> _Periodic | Resampling | None:

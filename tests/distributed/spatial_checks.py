@@ -15,8 +15,14 @@ import modestack as ms
 from benchmarks.traffic import Traffic
 from modestack.distributed import _lean, _rehearsal
 
+# Three ranks have both ends and a middle, so the quick tests make do with them.
 on_2_3_and_4_ranks = pytest.mark.parametrize(
-    "ranks", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3, 4)]
+    "ranks",
+    [
+        pytest.param(2, marks=[pytest.mark.ranks(2), pytest.mark.slow]),
+        pytest.param(3, marks=pytest.mark.ranks(3)),
+        pytest.param(4, marks=[pytest.mark.ranks(4), pytest.mark.slow]),
+    ],
 )
 
 
