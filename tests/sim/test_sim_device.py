@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import modestack as ms
+
 pytestmark = pytest.mark.skipif(not hasattr(torch, "sim"), reason="needs --modestack-device=sim")
 either_index = pytest.mark.parametrize("device", [0, 1], indirect=True)
 
@@ -313,7 +315,19 @@ def test_new_tensor_still_compiles_and_reaches_a_mode_once():
     x = torch.ones(2, device="sim:1")
     with Watch():
         x.new_tensor([1.0])
-    assert len(seen) == 1
-    assert seen[0] in {torch._C.TensorBase.new_tensor}  # as a table built before sim has it
-    compiled = torch.compile(lambda x: x + x.new_tensor([1.0]), fullgraph=True, backend="eager")
-    assert compiled(torch.ones(2)).tolist() == compiled(x).tolist() == [2, 2]
+    assert seen == [torch.Tensor.new_tensor] == [torch._C.TensorBase.new_tensor]
+
+    class Double(ms.Mode):
+        @ms.handles(torch.Tensor.new_tensor, torch.Tensor.new)
+        def double(self, call):
+            return call.proceed() * 2
+
+    def add(x):
+        return x + x.new_tensor([1.0])
+
+    with Double():
+        assert add(x).tolist() == [3, 3]
+    compiled = torch.compile(add, fullgraph=True, backend="eager")
+    assert compiled(x.cpu()).tolist() == compiled(x.to("sim:0")).tolist() == [2, 2]
+    with Double():
+        assert compiled(x.cpu()).tolist() == [3, 3]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -193,28 +194,23 @@ def _make_to_follow_the_current_index() -> torch.library.Library:
 class _OnOwnDevice:
     """For a method that counts on a C++ guard to make its tensor's index the current one.
 
-    It is equal to the method, so that handlers which were declared before it still match.
+    The class still gives the method itself, which is what modes are sent and know it by.
     """
 
     def __init__(self, method: Callable[..., Any]) -> None:
-        self.method = method
-        functools.update_wrapper(self, method)
+        @functools.wraps(method)
+        @eager
+        def guarded(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            with DisableTorchFunction():
+                own = tensor.device
+            with device(own.index) if own.type == "sim" else contextlib.nullcontext():
+                return method(tensor, *args, **kwargs)
 
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.method
-
-    def __hash__(self) -> int:
-        return hash(self.method)
+        self.method, self.guarded = method, guarded
 
     def __get__(self, tensor: torch.Tensor | None, owner: type | None = None) -> Any:
-        return self if tensor is None else MethodType(self, tensor)
-
-    @eager
-    def __call__(self, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        with DisableTorchFunction():
-            own = tensor.device
-        with device(own.index) if own.type == "sim" else contextlib.nullcontext():
-            return self.method(tensor, *args, **kwargs)
+        # Dynamo keeps out of what looks like a tensor's own bound method.
+        return self.method if tensor is None else MethodType(self.guarded, tensor)
 
 
 def take_over_accelerator() -> None:
@@ -230,6 +226,8 @@ def take_over_accelerator() -> None:
         "_accelerator_synchronizeDevice": synchronize,
     }
     vars(torch._C).update(replacements)
+    with private_names():  # Dynamo copies Tensor's dict on import, and must find the methods there
+        importlib.import_module("torch._dynamo.variables.tensor")
     for name in ("new", "new_tensor"):
         setattr(torch.Tensor, name, _OnOwnDevice(getattr(torch.Tensor, name)))
 
