@@ -119,7 +119,9 @@ def _placed_like(grad: Tensor, variable: Tensor) -> Tensor:
     if not isinstance(variable, DTensor):
         return as_plain(grad)
     layout = Layout.of(variable)
-    if isinstance(grad, DTensor) and Layout.of(grad).placements == layout.placements:
+    # Autograd copies a gradient of other strides, and on torch 2.11 the copy may be replicated.
+    alike = isinstance(grad, DTensor) and Layout.of(grad).placements == layout.placements
+    if alike and grad.stride() == variable.stride():
         return grad
     if layout.plain is not layout or grad.layout != torch.strided:
         return grad

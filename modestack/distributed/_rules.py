@@ -27,9 +27,8 @@ def _var_mean(
     mean = _mean(x, dim, keepdim=True)
     squares = (x - mean).square().sum(dim, keepdim)
     freedom = x.numel() // mean.numel() - (1 if correction is None else correction)
-    if not keepdim:
-        mean = mean.squeeze(dim) if dim else mean.squeeze()
-    return squares / max(freedom, 0), mean
+    # Summing dims of size 1 drops them: not every release has a rule for squeezing several.
+    return squares / max(freedom, 0), mean.sum(dim, keepdim)
 
 
 def _spread(root: bool, with_mean: bool, x: Tensor, *args: Any, **kwargs: Any) -> Any:

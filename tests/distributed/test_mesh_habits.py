@@ -34,13 +34,13 @@ class UNet(nn.Module):
 
     def forward(self, x):
         y = self.down(x)
-        y = y * self.excite(F.adaptive_avg_pool2d(y, 1)).view(2, 4, 1, 1).expand_as(y)
+        y = y * self.excite(F.adaptive_avg_pool2d(y, 1)).view(-1, 4, 1, 1).expand_as(y)
         return torch.cat([x, F.pad(self.up(y), (0, 1))], 1).softmax(1)
 
 
 @pytest.mark.parametrize("dim", [0, -1])
 def test_a_u_net_stays_sharded(ms_mesh, dim):
-    result, traffic = compare(ms_mesh, randomized(UNet()), X, dim)
+    result, traffic = compare(ms_mesh, randomized(UNet()), randn(5, 4, 6, 11), dim)
     assert result.placements[0].is_shard()
     assert set(traffic.messages) <= {"send", "recv", "allreduce"}
 
