@@ -6,16 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from one_process import compare, grid_of, randn, randomized, whole
+from spatial_checks import on_2_3_and_4_ranks
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
 from modestack.distributed import on_mesh, shard
-
-EVERY_SIZE = pytest.mark.parametrize(
-    "ranks", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3, 4)]
-)
 
 NORMS = {
     "batch": lambda shape: nn.BatchNorm2d(shape[1]),
@@ -46,7 +43,7 @@ REDUCTIONS = {
 }
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 @pytest.mark.parametrize("name", NORMS)
 def test_norms_equal_one_process_and_stay_sharded(ms_mesh, ranks, name):
     for dim, shape in enumerate([(5, 4, 3, 2), (2, 6, 3, 3), (2, 4, 2, 3), (2, 4, 3, 7)]):
@@ -55,14 +52,14 @@ def test_norms_equal_one_process_and_stay_sharded(ms_mesh, ranks, name):
         assert result.placements == (Shard(dim),)
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_reductions_equal_one_process(ms_mesh, ranks, name):
     for dim, shape in enumerate([(5, 2, 3, 2), (2, 2, 3, 3), (2, 3, 5, 3), (2, 2, 4, 2)]):
         compare(ms_mesh, REDUCTIONS[name], randn(*shape), dim, twice=dim == 2)
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 @pytest.mark.parametrize("dim", [0, 1, 2])
 @pytest.mark.parametrize("bias", [True, False])
 def test_linear_keeps_an_uneven_shard(ms_mesh, ranks, dim, bias):
@@ -73,12 +70,12 @@ def test_linear_keeps_an_uneven_shard(ms_mesh, ranks, dim, bias):
     assert result.placements == (Shard(dim),)
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 def test_linear_contracts_a_sharded_dim(ms_mesh, ranks):
     compare(ms_mesh, randomized(nn.Linear(7, 3)), randn(2, 5, 7), -1)
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 @pytest.mark.parametrize("name", [*(n for n in NORMS if "layer" not in n), "layer", "head"])
 def test_traffic_does_not_grow_with_the_sharded_dim(ms_mesh, ranks, name):
     def sent(width):
@@ -94,7 +91,7 @@ def test_traffic_does_not_grow_with_the_sharded_dim(ms_mesh, ranks, name):
     assert 0 < sent(13) == sent(131) < 2000
 
 
-@EVERY_SIZE
+@on_2_3_and_4_ranks
 @pytest.mark.parametrize("name", ["mean", "mean of dims", "mean, keepdim", "sum", "max pool"])
 def test_reductions_send_only_their_results(ms_mesh, ranks, name):
     def sent(width):
@@ -104,7 +101,9 @@ def test_reductions_send_only_their_results(ms_mesh, ranks, name):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
+)
 def test_random_layers_on_a_grid_of_ranks(ms_mesh, seed):
     rng = random.Random(seed)
     shape = (rng.randint(1, 3), 2 * rng.randint(1, 3), rng.randint(2, 5), rng.randint(1, 6))

@@ -32,6 +32,7 @@ def check(mesh, names, cases):
     assert sum(outcomes.values(), Counter())["right"] >= len(names)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, timeout=300)
 def test_a_slice_of_the_catalogue(ms_mesh):
     check(ms_mesh, random.Random(0).sample(sorted(catalogue()), 30), cases=2)

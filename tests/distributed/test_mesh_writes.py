@@ -70,7 +70,13 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 3)])
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param(2, marks=[pytest.mark.ranks(2), pytest.mark.slow]),
+        pytest.param(3, marks=pytest.mark.ranks(3)),
+    ],
+)
 @pytest.mark.parametrize("name", WRITES)
 def test_writes_and_their_gradients_equal_one_process(ms_mesh, ranks, name):
     compare(ms_mesh, WRITES[name], randn(3, 7), 1, strict=False)

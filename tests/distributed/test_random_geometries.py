@@ -149,12 +149,12 @@ def sweep(mesh, kind, seeds):
 
 @on_2_3_and_4_ranks
 def test_random_geometries_equal_one_process(ms_mesh, ranks, kind):
-    sweep(ms_mesh, kind, range(12))
+    sweep(ms_mesh, kind, range(6))
 
 
 @pytest.mark.ranks(4)
 def test_random_geometries_on_a_grid_equal_one_process(kind):
-    sweep(grid(), kind, range(12))
+    sweep(grid(), kind, range(6))
 
 
 @pytest.mark.slow
@@ -162,6 +162,6 @@ def test_random_geometries_on_a_grid_equal_one_process(kind):
     "ranks", [pytest.param(n, marks=pytest.mark.ranks(n, timeout=500)) for n in (2, 3, 4)]
 )
 def test_many_more_geometries_equal_one_process(ms_mesh, ranks, kind):
-    sweep(ms_mesh, kind, range(12, 200))
+    sweep(ms_mesh, kind, range(6, 200))
     if ranks == 4:
-        sweep(grid(), kind, range(12, 200))
+        sweep(grid(), kind, range(6, 200))

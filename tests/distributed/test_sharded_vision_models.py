@@ -93,7 +93,7 @@ def test_pretrained_resnet_50_gives_the_same_logits(ms_mesh):
 def run_example(ranks):
     script = Path(__file__).parents[2] / "examples" / "sharded_convnext.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--size", "96", "--batch", "4", "--steps", "3"]
+    options = ["--size", "64", "--batch", "2", "--steps", "3"]
     done = subprocess.run(
         [*torchrun, "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks), script, *options],
         env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
