@@ -17,9 +17,9 @@ test: lint
 	$(BIN)/python -m pytest -q
 	$(BIN)/python -m pytest -q $(SIM)
 
-test-full: lint
-	$(BIN)/python -m pytest -q -m ""
-	$(BIN)/python -m pytest -q -m "" $(SIM)
+test-full: test
+	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -m slow $(SIM)
 
 # Annotations differ between releases of torch, so types are checked against the pinned one.
 lint: $(VENV)/tools

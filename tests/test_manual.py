@@ -9,6 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Gloo can abort a process that exits while its threads are still letting go of tensors.
+GOODBYE = """
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+"""
 
 
 def examples(page):
@@ -32,12 +38,13 @@ def test_a_pages_examples_run(page, tmp_path):
     if suites:
         run("-m", "pytest", "-p", "modestack.testing.plugin", *suites)
     if script:
-        (tmp_path / "page.py").write_text("\n".join(script))
         launcher = []
         if ranks := re.match(r"<!-- ranks: (\d+) -->", page.read_text()):
             launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks[1]}"]
             launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
             launcher += ["--local-addr=127.0.0.1"]
+            script.append(GOODBYE)
+        (tmp_path / "page.py").write_text("\n".join(script))
         run(*launcher, "page.py")
 
 

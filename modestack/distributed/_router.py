@@ -108,10 +108,8 @@ class Router(TorchDispatchMode):
             return self._without_plan(op, args, kwargs, mesh)
         if self.on_trial and any(map(_grows, specs, plan.inputs)):
             raise _WouldGather
-        if _keeps_no_shard(specs, plan.inputs):
-            if op.name in _BUILT_ON_SUMS:
-                return self._without_plan(op, args, kwargs, mesh)
-            self._announce(op)
+        if op.name in _BUILT_ON_SUMS and _keeps_no_shard(specs, plan.inputs):
+            return self._without_plan(op, args, kwargs, mesh)
         if op.is_view and plan.inputs[0].placements != specs[0].placements:
             return self._route(op, (mirror(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh)
         return execute(plan, op, args, kwargs, mesh)

@@ -142,14 +142,21 @@ GATHER = {
     "flip": lambda x: x.flip(-1),
     "cat": lambda x: torch.cat([x, x], -1),
     "slice": lambda x: x[..., 1:],
-    "add_": lambda x: torch.zeros_like(X).add_(x),
 }
 
 
 @pytest.mark.parametrize("name", GATHER)
-def test_a_rule_that_gathers_warns_once_or_raises(ms_mesh, name, monkeypatch):
+def test_dtensors_own_rules_along_the_sharded_dim_are_right_under_strict(ms_mesh, name):
+    with on_mesh(ms_mesh, strict=True):
+        assert_close(whole(GATHER[name](shard(X, -1))), GATHER[name](X))
+
+
+def test_writing_shards_into_a_plain_tensor_warns_once_or_raises(ms_mesh, monkeypatch):
+    def func(x):
+        return torch.zeros_like(X).add_(x)
+
+    name = "add_"
     monkeypatch.setattr(_router, "_warned", set())
-    func = GATHER[name]
     with on_mesh(ms_mesh), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x = shard(X, -1)
