@@ -54,11 +54,13 @@ def _callers() -> Iterator[tuple[str, Any]]:
     only further out, at the layer's `__torch_function__`, so frames are held back until then.
     """
     held: list[tuple[str, Any]] = []
-    func, entry, passing_on = None, None, True
+    func: object = None
+    entry, passing_on = None, True
     for module, frame in frames():
         code = frame.f_code
         if code.co_name == "__torch_function__":
-            inner, (cls, func) = func, mode_and_function(frame)
+            inner = func
+            cls, func = mode_and_function(frame)
             if func is None or func != inner:
                 yield from held
             held, passing_on = [], False
