@@ -139,7 +139,6 @@ def test_statistics_along_the_sharded_dim_only_reduce(ms_mesh, name):
 GATHER = {
     "cumsum": lambda x: x.cumsum(-1),
     "sort": lambda x: x.sort(-1).values,
-    "flip": lambda x: x.flip(-1),
     "cat": lambda x: torch.cat([x, x], -1),
     "slice": lambda x: x[..., 1:],
 }

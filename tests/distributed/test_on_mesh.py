@@ -41,7 +41,7 @@ class Net(nn.Module):
         self.scale = nn.Parameter(torch.ones(2, 1, 1))
 
     def body(self, x):
-        return F.hardswish(self.norm(x) * self.scale.tanh()).cumsum(-2)
+        return F.hardswish(self.norm(x) * self.scale.tanh()).cumsum(-1)
 
     def forward(self, x):
         return F.cross_entropy(self.head(self.body(x).mean((2, 3))), torch.tensor([0, 2, 1]))
