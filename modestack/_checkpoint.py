@@ -1,7 +1,7 @@
 """Activation checkpointing that recomputes under the forward's stack."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
@@ -9,8 +9,8 @@ import torch.utils.checkpoint
 from ._records import Record
 from ._snapshot import Restore, frozen
 from ._stack import read
+from ._torch.dispatch import TorchDispatchMode, recompute_scopes
 from ._torch.dynamo import eager_frame, tracing
-from ._torch.patches import is_dispatch_mode
 from ._torch.stack import entries, replace
 
 _T = TypeVar("_T")
@@ -45,6 +45,7 @@ class Recompute:
     def __init__(self) -> None:
         self._forward = frozen(read().active())
         self._opened: tuple[Record, ...] = ()
+        self._scopes = recompute_scopes()
 
     def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
         """`function` under that stack. With `after_forward`, the first call is left as it is."""
@@ -55,14 +56,16 @@ class Recompute:
             if after_forward:
                 after_forward = False
                 return function(*args, **kwargs)
-            with Restore(self._forward + self._opened):
+            with Restore(self._forward + self._opened), ExitStack() as scopes:
+                for scope in self._scopes:
+                    scopes.enter_context(scope())
                 return function(*args, **kwargs)
 
         return carried
 
     def watch(self, context: _Context) -> _Context:
         # Torch looks at what selective checkpointing gives it, and those open no function mode.
-        return context if is_dispatch_mode(context) else _Watched(context, self)
+        return context if isinstance(context, TorchDispatchMode) else _Watched(context, self)
 
     def watch_second(self, forward: _Context, recompute: _Context) -> tuple[_Context, _Context]:
         return forward, self.watch(recompute)

@@ -14,8 +14,9 @@ from ._keys import FIELDS, TEXT, Key, Keyer, Unkeyable, identity
 from ._mode import Mode
 from ._resolve import with_current_index
 from ._stack import StandIn
-from ._torch.ambient import autocasts, dispatch_depth, dispatch_stack, implicit_replication
-from ._torch.data_access import EagerDispatchMode, no_torch_function
+from ._torch.ambient import autocasts, implicit_replication
+from ._torch.data_access import no_torch_function
+from ._torch.dispatch import EagerDispatchMode, dispatch_depth, dispatch_modes
 from ._torch.dynamo import break_graph, eager, tracing
 from ._torch.stack import DeviceContext, bare_device, depth, modes_apply
 from ._traced_scopes import unfused
@@ -150,7 +151,7 @@ def _modes(layers: list[Any], default: torch.device) -> tuple[Key, ...]:
                 keys.append((TEXT, torch.device, f"device {below}"))
             keys.append(_mode(mode))
     # A result made under FakeTensorMode, say, is no good outside it.
-    keys += [identity(mode) if mode.is_infra_mode() else _mode(mode) for mode in dispatch_stack()]
+    keys += [identity(mode) if mode.is_infra_mode() else _mode(mode) for mode in dispatch_modes()]
     return tuple(keys)
 
 

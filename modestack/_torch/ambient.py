@@ -13,12 +13,10 @@ from .data_access import inner_tensors, unseen
 with private_names():
     from torch._C import _autocast_supported_devices, _is_any_autocast_enabled
     from torch._C import _get_dtensor_allow_implicit_replication as implicit_replication
-    from torch._C import _len_torch_dispatch_stack as dispatch_depth
     from torch._ops import OperatorBase, OpOverloadPacket
-    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_stack
     from torch.utils._pytree import SUPPORTED_NODES
 
-__all__ = ["OPERATORS", "dispatch_depth", "dispatch_stack", "implicit_replication"]
+__all__ = ["OPERATORS", "implicit_replication"]
 
 OPERATORS = (OperatorBase, OpOverloadPacket)
 

@@ -15,7 +15,6 @@ with private_names():
     from torch._C import DisableTorchFunctionSubclass as no_subclass_function
     from torch._C import _DisableTorchDispatch, _SchemaInfo, _set_conj, _set_neg
     from torch._ops import OpOverload
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     # Kernels that read an index or a length straight from memory, above the dispatch modes.
     READ_DIRECTLY: tuple[Any, ...]
@@ -31,19 +30,6 @@ _METADATA = ("is_same_size", "is_set_to", "is_pinned", "is_contiguous", "record_
 _TEMPLATED = ("view_as", "expand_as", "reshape_as", "type_as", "to")
 # These reach past a tensor's own elements, or may move its storage from under other views.
 _BEYOND = ("resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter")
-
-
-class EagerDispatchMode(TorchDispatchMode):
-    """Torch's way to keep Dynamo out of a handler imports Dynamo, for a second. Use `@eager`."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def cache_key(self) -> tuple[()]:
-        return ()
 
 
 @contextmanager

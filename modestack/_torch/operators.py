@@ -1,4 +1,4 @@
-"""Operators as the dispatcher sees them, its stack of modes, and autograd's nodes."""
+"""Operators as the dispatcher sees them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,20 +14,14 @@ with private_names():
         DispatchKey,
         _dispatch_has_kernel,
         _dispatch_has_kernel_for_dispatch_key,
-        _is_fwd_grad_enabled,
-        _len_torch_dispatch_stack,
-        _pop_torch_dispatch_stack,
-        _push_on_torch_dispatch_stack,
         _SetExcludeDispatchKeyGuard,
     )
-    from torch._C._autograd import _get_sequence_nr
     from torch._decomp import decomposition_table
     from torch._ops import OpOverload, OpOverloadPacket
-    from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
     foreach_norm = torch.ops.aten._foreach_norm.Scalar
 
-__all__ = ["OpOverload", "TorchDispatchMode", "foreach_norm"]
+__all__ = ["OpOverload", "foreach_norm"]
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
@@ -111,41 +105,3 @@ def honouring_conjugates() -> Iterator[None]:
         _SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
     ):
         yield
-
-
-def dispatch_modes() -> list[TorchDispatchMode]:
-    return _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else []
-
-
-def push_dispatch_mode(mode: TorchDispatchMode) -> None:
-    """Unlike `with mode`, this sets no process-wide flag, so it needs no matching exit."""
-    _push_on_torch_dispatch_stack(mode)
-
-
-def pop_dispatch_mode() -> TorchDispatchMode:
-    return _pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
-def in_function_forward() -> bool:
-    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it stops both ADs."""
-    return not (
-        torch.is_grad_enabled() or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    )
-
-
-def next_node_number() -> int:
-    """The number that the next autograd node made on this thread will have."""
-    return _get_sequence_nr()
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
-
-
-def function_class(node: Any) -> type | None:
-    """The `autograd.Function` whose backward a node runs, if it is written in Python."""
-    return getattr(node, "_forward_cls", None)

@@ -9,14 +9,9 @@ from . import private_names
 
 with private_names():
     from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-    from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils.checkpoint import _CheckpointFrame as CheckpointFrame
 
-__all__ = ["CheckpointFrame", "is_dispatch_mode", "rewrap_recomputed", "runs_only"]
-
-
-def is_dispatch_mode(context: object) -> bool:
-    return isinstance(context, TorchDispatchMode)
+__all__ = ["CheckpointFrame", "rewrap_recomputed", "runs_only"]
 
 
 def rewrap_recomputed(

@@ -1,12 +1,11 @@
-"""DTensor's insides, without the cost of `from_local` and `to_local`, and autograd's ordering."""
+"""DTensor's insides, without the cost of `from_local` and `to_local`."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
@@ -15,25 +14,15 @@ from modestack._torch import private_names
 with private_names():
     from torch._C import (
         DisableTorchFunction,
-        _are_functorch_transforms_active,
-        _current_graph_task_id,
         _DisableTorchDispatch,
     )
     from torch.distributed._composable_state import _get_module_state, _module_state_mapping
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-    from torch.utils._python_dispatch import _disable_current_modes
 
 Spec = DTensorSpec
-without_dispatch_modes = _disable_current_modes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-class Function(torch.autograd.Function):
-    """torch's, with a type for `apply`."""
-
-    apply: ClassVar[Callable[..., Any]]
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -94,18 +83,6 @@ def alias(tensor: DTensor) -> Tensor:
     return result
 
 
-def may_be_differentiated(tensor: Tensor) -> bool:
-    """Forward mode and `torch.func` count too, though they leave `requires_grad` alone."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
-
-
-def run_last(node: Any) -> None:
-    """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
-    node._set_sequence_nr(0)
-
-
 def inside_fsdp() -> bool:
     """Whether a module given to `fully_shard` is running, forward or backward."""
     for module in _module_state_mapping:
@@ -113,8 +90,3 @@ def inside_fsdp() -> bool:
         if stage is not None and stage.name != "IDLE":
             return True
     return False
-
-
-def current_backward() -> int:
-    """A number for the backward pass that is running on this thread."""
-    return _current_graph_task_id()

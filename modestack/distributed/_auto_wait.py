@@ -11,9 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 import modestack as ms
 from modestack._torch.bodies import body
-from modestack._torch.data_access import EagerDispatchMode, tensors_in
+from modestack._torch.data_access import tensors_in
+from modestack._torch.dispatch import (
+    EagerDispatchMode,
+    dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
 from modestack._torch.dynamo import eager
-from modestack._torch.operators import dispatch_modes, pop_dispatch_mode, push_dispatch_mode
 from modestack._torch.stack import DeviceContext
 from modestack.distributed._transfers import Transfer
 from modestack.distributed._uses import EXPOSERS, READERS, WRITERS, before_function, run_operator
@@ -54,6 +59,8 @@ class AutoWait(ms.Mode):
 
 class _Operators(EagerDispatchMode):
     """The part that sees operators. Only a dispatch mode sees backward, and every collective."""
+
+    recompute_scope = staticmethod(auto_wait)
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

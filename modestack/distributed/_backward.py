@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from modestack._torch import operators
+from modestack._torch import autograd
 from modestack.distributed._arguments import leaves
 from modestack.distributed._layout import Layout, from_local, memory_order, to_local
 from modestack.distributed._router import Router, current_router, only_router, replace_router
@@ -35,7 +35,7 @@ def as_plain(tensor: Tensor) -> Tensor:
 class _NodeRouter(Router):
     def __init__(self, mesh: DeviceMesh, strict: bool) -> None:
         super().__init__(mesh, strict)
-        self.first_node = operators.next_node_number()
+        self.first_node = autograd.next_node_number()
 
 
 def in_routed_call() -> bool:
@@ -52,11 +52,11 @@ class BackwardRoutes:
     def cover(self, tensors: Iterable[Tensor], first_node: int) -> None:
         """Hooks the nodes behind `tensors` that were made since number `first_node`."""
         pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-        new = range(first_node, operators.next_node_number())
+        new = range(first_node, autograd.next_node_number())
         seen = set()
         while pending:
             node = pending.pop()
-            if node is not None and node not in seen and operators.node_number(node) in new:
+            if node is not None and node not in seen and autograd.node_number(node) in new:
                 seen.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
                 if not _written_in(node).startswith("modestack."):
@@ -65,9 +65,9 @@ class BackwardRoutes:
     def cover_operands(self, tensors: Sequence[Tensor]) -> None:
         """Hooks the nodes that are made where no mode can see it."""
         # A view whose base has been written gets a new node when asked, by being taken again.
-        if views := list(filter(operators.is_view, tensors)):
+        if views := list(filter(autograd.is_view, tensors)):
             with only_router(Router(self.mesh, self.strict)):
-                self.cover(views, operators.next_node_number())
+                self.cover(views, autograd.next_node_number())
         self.cover_functions(tensors)
 
     def cover_functions(self, tensors: Iterable[Tensor]) -> None:
@@ -110,7 +110,7 @@ class BackwardRoutes:
 
 def _written_in(node: Any) -> str:
     """The module of a node's `autograd.Function`, or "" for one of torch's formulas."""
-    function = operators.function_class(node)
+    function = autograd.function_class(node)
     return function.__module__ if function else ""
 
 

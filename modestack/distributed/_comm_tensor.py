@@ -9,7 +9,6 @@ from torch import Tensor
 
 from modestack._torch.collectives import dispatch_collectives_to, is_collective, trace_as
 from modestack._torch.data_access import (
-    EagerDispatchMode,
     access,
     follow,
     no_subclass_function,
@@ -17,6 +16,7 @@ from modestack._torch.data_access import (
     tensors_in,
     wrapper_like,
 )
+from modestack._torch.dispatch import EagerDispatchMode
 from modestack._torch.dynamo import eager
 from modestack.distributed._uses import (
     EXPOSERS,

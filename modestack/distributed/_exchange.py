@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch.distributed as dist
 from torch import Tensor
 
-from modestack._torch import shards
+from modestack._torch import autograd
 from modestack.distributed._layout import Axis, dense_stride, memory_order
 
 
@@ -137,7 +137,7 @@ def give_back(grad: Tensor, exchange: Exchange, window: range) -> Tensor:
     return cast(Tensor, _GiveBack.apply(grad, exchange, window))
 
 
-class _Fetch(shards.Function):
+class _Fetch(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, local: Tensor, exchange: Exchange, window: range, fill: complex
@@ -150,7 +150,7 @@ class _Fetch(shards.Function):
         return give_back(grad, *ctx.geometry), None, None, None
 
 
-class _GiveBack(shards.Function):
+class _GiveBack(autograd.Function):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, exchange: Exchange, window: range) -> Tensor:
         ctx.geometry = exchange, window

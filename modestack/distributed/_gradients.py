@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from modestack._torch import shards
+from modestack._torch import autograd, shards
 from modestack.distributed._layout import Layout, to_local
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -59,7 +59,7 @@ def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     # FSDP2, which takes a module's gradients as soon as backward has passed it.
     if all(tensor.is_leaf for tensor in tensors) and not shards.inside_fsdp():
         tensors = _Collect.apply(use, *tensors)
-        shards.run_last(tensors[0].grad_fn)
+        autograd.run_last(tensors[0].grad_fn)
         use.deferred = True
     return cast(tuple[Tensor, ...], _Deposit.apply(use, *tensors))
 
@@ -118,7 +118,7 @@ class _Batch:
 _batches: WeakValueDictionary[int, _Batch] = WeakValueDictionary()
 
 
-class _Deposit(shards.Function):
+class _Deposit(autograd.Function):
     @staticmethod
     def forward(ctx: Any, use: _Use, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -127,7 +127,7 @@ class _Deposit(shards.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        use, backward = ctx.use, shards.current_backward()
+        use, backward = ctx.use, autograd.current_backward()
         batch = _batches.setdefault(backward, _Batch()) if use.deferred else _Batch()
         batch.add(use, grads)
         if not use.deferred:
@@ -139,10 +139,10 @@ class _Deposit(shards.Function):
 class _Collect(_Deposit):
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.use.batches.pop(shards.current_backward()).take(ctx.use)
+        return None, *ctx.use.batches.pop(autograd.current_backward()).take(ctx.use)
 
 
-class _Sum(shards.Function):
+class _Sum(autograd.Function):
     """Sums tensors of one dtype over the ranks, in one message for each group."""
 
     @staticmethod

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch import operators, shards
+from modestack._torch import autograd, shards
 from modestack._torch.propagation import take_parts
 from modestack.distributed._agreement import disagreeing, name_in_model
 from modestack.distributed._arguments import leaves, replaced
@@ -53,7 +53,7 @@ class MeshMode(ms.Mode):
 
     def _noted(self, result: Any) -> Any:
         """What an `autograd.Function` makes gets its node only if it is returned, and unseen."""
-        if operators.in_function_forward():
+        if autograd.in_function_forward():
             self._untracked.update({id(t): t for t in leaves(result, DTensor)})
         return result
 
@@ -95,7 +95,7 @@ class MeshMode(ms.Mode):
                 args, kwargs = replaced(
                     (args, kwargs), lambda t: as_replicated(t, mesh) if _learns_plainly(t) else t
                 )
-        first_node = operators.next_node_number()
+        first_node = autograd.next_node_number()
         with only_router(Router(self.mesh, self.strict)):
             result = func(*args, **kwargs)
             if distributed and learning:
@@ -136,8 +136,8 @@ class MeshMode(ms.Mode):
         """What every call on DTensors needs first."""
         if torch.is_grad_enabled():
             self._backward.cover_operands(distributed)
-        elif operators.in_function_forward():  # one `Function` may be given what another returned
-            self._backward.cover_functions([t for t in distributed if not operators.is_view(t)])
+        elif autograd.in_function_forward():  # one `Function` may be given what another returned
+            self._backward.cover_functions([t for t in distributed if not autograd.is_view(t)])
         plain = self.check and [
             t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
         ]

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from modestack._torch import shards
+from modestack._torch import autograd, shards
 
 
 class Axis(NamedTuple):
@@ -210,7 +210,7 @@ def to_local(tensor: Tensor, layout: Layout, grad_layout: Layout | None = None) 
     the ranks' gradients of the result make up a whole; by default, as `layout.plain`. The result
     may share memory with `tensor`.
     """
-    if not shards.may_be_differentiated(tensor):
+    if not autograd.may_be_differentiated(tensor):
         return layout.unwrap(tensor)
     return cast(Tensor, _ToLocal.apply(tensor, layout, grad_layout or layout.plain))
 
@@ -222,12 +222,12 @@ def from_local(local: Tensor, layout: Layout, grad_layout: Layout | None = None)
     Its gradient, wherever it arrives, is redistributed to `grad_layout`; by default to
     `layout.plain`, so that each term of a `Partial` sum gets the whole gradient.
     """
-    if not shards.may_be_differentiated(local):
+    if not autograd.may_be_differentiated(local):
         return layout.wrap(local.detach())
     return cast(DTensor, _FromLocal.apply(local, layout, grad_layout or layout.plain))
 
 
-class _ToLocal(shards.Function):
+class _ToLocal(autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Layout, grad_layout: Layout) -> Tensor:
         ctx.layouts = layout, grad_layout
@@ -242,7 +242,7 @@ class _ToLocal(shards.Function):
         return to_local(grad, layout.whole) if ctx.was_plain else grad, None, None
 
 
-class _FromLocal(shards.Function):
+class _FromLocal(autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout, grad_layout: Layout) -> DTensor:
         ctx.set_materialize_grads(False)

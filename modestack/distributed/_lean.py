@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from modestack._torch.shards import Function, unseen
+from modestack._torch.autograd import Function
+from modestack._torch.shards import unseen
 from modestack.distributed._exchange import Exchange, fetch, give_back, overlap, section
 from modestack.distributed._stencil import Reach, Stencil
 

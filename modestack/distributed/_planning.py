@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from modestack._torch import shards
+from modestack._torch.dispatch import without_dispatch_modes
 from modestack._torch.operators import Operator
 from modestack._torch.propagation import ask_dtensor, placed
 from modestack._torch.shards import Spec
@@ -85,7 +86,7 @@ def _decide(
     if op.name in RESHAPES and 0 in specs[0].shape:
         return None  # DTensor's rule can loop for ever
     # An error means that there is no rule, or that the operator itself will complain.
-    with suppress(Exception), shards.without_dispatch_modes():
+    with suppress(Exception), without_dispatch_modes():
         if elementwise and not op.is_view and all(map(is_simple, specs)):
             return _elementwise(op, args, kwargs, specs)
         if (elementwise or proven) and not op.is_random and not op.has_out:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import shards
-from modestack._torch.operators import is_view
+from modestack._torch.autograd import is_view
 from modestack._torch.propagation import dtype_of
 from modestack.distributed._arguments import leaves
 from modestack.distributed._layout import from_local, to_local

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch.shards import unseen, without_dispatch_modes
+from modestack._torch.dispatch import without_dispatch_modes
+from modestack._torch.shards import unseen
 from modestack.distributed._layout import Layout, dense_stride, memory_order
 
 Plan = TypeVar("Plan")

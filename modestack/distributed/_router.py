@@ -18,7 +18,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from modestack._torch import operators, shards
-from modestack._torch.operators import Operator, OpOverload, TorchDispatchMode, honouring_conjugates
+from modestack._torch.dispatch import (
+    TorchDispatchMode,
+    dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.propagation import become, placed
 from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._execute import execute
@@ -213,7 +219,7 @@ def _least_gathered(
 
 
 def current_router() -> Router | None:
-    return next((mode for mode in operators.dispatch_modes() if isinstance(mode, Router)), None)
+    return next((mode for mode in dispatch_modes() if isinstance(mode, Router)), None)
 
 
 def replace_router(router: Router | None) -> Router | None:
@@ -222,12 +228,12 @@ def replace_router(router: Router | None) -> Router | None:
     Two would each reseed a random operator.
     """
     old, above = current_router(), []
-    while old is not None and (mode := operators.pop_dispatch_mode()) is not old:
+    while old is not None and (mode := pop_dispatch_mode()) is not old:
         above.append(mode)
     for mode in reversed(above):
-        operators.push_dispatch_mode(mode)
+        push_dispatch_mode(mode)
     if router is not None:
-        operators.push_dispatch_mode(router)
+        push_dispatch_mode(router)
     return old
 
 

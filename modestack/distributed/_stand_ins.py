@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modestack._torch.shards import without_dispatch_modes
+from modestack._torch.dispatch import without_dispatch_modes
 from modestack.distributed._arguments import replaced
 
 

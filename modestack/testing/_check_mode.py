@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import modestack as ms
-from modestack._torch.operators import TorchDispatchMode
+from modestack._torch.dispatch import TorchDispatchMode
 from modestack._torch.peeking import observed, unobserved
 from modestack._torch.stack import DeviceContext, ThreadState, entries, modes_apply, push
 from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same

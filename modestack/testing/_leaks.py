@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 import modestack as ms
-from modestack._torch.operators import dispatch_modes
+from modestack._torch.dispatch import dispatch_modes
 from modestack._torch.stack import DeviceContext, ThreadState
 
 

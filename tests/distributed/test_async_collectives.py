@@ -1,139 +1,25 @@
-"""`auto_wait` and `CommTensor` on real ranks. Rank 1 is late, so rank 0 can read too early."""
+"""Which uses of a tensor wait under `auto_wait` and `CommTensor`, on real ranks."""
 
 import copy
 import io
 import pickle
-import sys
-import time
-import weakref
-from contextlib import contextmanager, nullcontext
-from datetime import timedelta
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from late_rank import BARE, COLLECTIVES, wait
 from torch.distributed.tensor import DTensor, Replicate
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode
 
 import modestack as ms
 from modestack.distributed import CommTensor, auto_wait
-from modestack.distributed._transfers import Transfer
 
 pytestmark = [
     pytest.mark.ranks(2),
     pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning"),
 ]
-DELAY = 0.03
-
-
-class Late:
-    """Holds rank 1 back until rank 0 says so, which makes stale reads certain."""
-
-    def __init__(self, mesh):
-        self.rank = dist.get_rank()
-        self.peer = 1 - self.rank
-        self.device = mesh.device_type
-        self.store = dist.distributed_c10d._get_default_store()
-        self.turn = 0
-
-    def full(self, value, size=4):
-        return torch.full((size,), float(value), device=self.device)
-
-    def mine(self, size=4):
-        return self.full(self.rank + 1, size)
-
-    def hold(self):
-        self.turn += 1
-        if self.rank == 1:
-            if self.device == "cpu":  # NCCL blocks the caller while it connects
-                self.store.wait([f"late{self.turn}"], timedelta(seconds=20))
-            time.sleep(DELAY)
-
-    def release(self):
-        if self.rank == 0:
-            self.store.set(f"late{self.turn}", "")
-
-    @contextmanager
-    def held(self):
-        """Rank 1 starts only after rank 0 has left this block, so a wait inside it would hang."""
-        self.hold()
-        yield
-        self.release()
-
-
-@pytest.fixture(scope="module")
-def late(ms_mesh):
-    return Late(ms_mesh)
-
-
-class Way:
-    def __init__(self, block, wrap):
-        self.block, self.wrap = block, wrap
-
-
-WAYS = {
-    "auto_wait": Way(auto_wait, lambda t: t),
-    "CommTensor": Way(nullcontext, CommTensor),
-    "both": Way(auto_wait, CommTensor),
-}
-BARE = Way(nullcontext, lambda t: t)
-
-
-@pytest.fixture(params=WAYS)
-def way(request):
-    return WAYS[request.param]
-
-
-def collectives():
-    """Each takes (late, output), and starts something that ends by writing rank 0's output."""
-    now = {"async_op": True}
-
-    def pair(late):
-        return [late.mine(), late.mine()]
-
-    def point_to_point(late, out):
-        return dist.isend(out, 0) if late.rank else dist.irecv(out, 1)
-
-    def batch(late, out):
-        sent = CommTensor(late.mine()) if isinstance(out, CommTensor) else late.mine()
-        ops = [dist.P2POp(dist.isend, sent, late.peer), dist.P2POp(dist.irecv, out, late.peer)]
-        return dist.batch_isend_irecv(ops)
-
-    def halves(out):
-        return list(out.chunk(2))
-
-    return {
-        "all_reduce": lambda late, out: dist.all_reduce(out, **now),
-        "broadcast": lambda late, out: dist.broadcast(out, 1, **now),
-        "reduce": lambda late, out: dist.reduce(out, 0, **now),
-        "all_gather": lambda late, out: dist.all_gather(halves(out), late.mine(2), **now),
-        "all_gather_into_tensor": lambda late, out: dist.all_gather_into_tensor(
-            out, late.mine(2), **now
-        ),
-        "gather": lambda late, out: dist.gather(
-            late.mine(2), None if late.rank else halves(out), 0, **now
-        ),
-        "scatter": lambda late, out: dist.scatter(out, pair(late) if late.rank else None, 1, **now),
-        "reduce_scatter": lambda late, out: dist.reduce_scatter(out, pair(late), **now),
-        "reduce_scatter_tensor": lambda late, out: dist.reduce_scatter_tensor(
-            out, late.mine(8), **now
-        ),
-        "all_to_all": lambda late, out: dist.all_to_all(halves(out), halves(late.mine()), **now),
-        "all_to_all_single": lambda late, out: dist.all_to_all_single(out, late.mine(), **now),
-        "irecv": point_to_point,
-        "batch_isend_irecv": batch,
-        "ProcessGroup.allreduce": lambda late, out: dist.group.WORLD.allreduce([out]),
-    }
-
-
-COLLECTIVES = collectives()
-
-
-def wait(works):
-    for work in works if isinstance(works, list) else [works]:
-        work.wait()
 
 
 def stale_and_right(late, start, read):
@@ -254,8 +140,9 @@ def test_growing_another_slice_waits_before_it_moves_the_storage(late, way, grow
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize("where", ["around backward", "in the function"])
-def test_a_checkpoints_recompute_waits(late, where, use_reentrant):
+@pytest.mark.parametrize("spelling", ["ours", "torch's"])
+@pytest.mark.parametrize("where", ["around forward", "around both", "in the function"])
+def test_a_checkpoints_recompute_waits(late, where, spelling, use_reentrant, request):
     def scaled(x):
         t = late.mine()
         with auto_wait() if where == "in the function" else nullcontext():
@@ -264,8 +151,14 @@ def test_a_checkpoints_recompute_waits(late, where, use_reentrant):
             return x * (t + 0)
 
     x = late.full(1).requires_grad_()
-    with auto_wait() if where == "around backward" else nullcontext():
-        ms.checkpoint(scaled, x, use_reentrant=use_reentrant).sum().backward()
+    if spelling == "torch's":
+        ms.install()
+        request.addfinalizer(ms.uninstall)
+    checkpoint = ms.checkpoint if spelling == "ours" else torch.utils.checkpoint.checkpoint
+    with auto_wait() if where == "around both" else nullcontext():
+        with auto_wait() if where == "around forward" else nullcontext():
+            y = checkpoint(scaled, x, use_reentrant=use_reentrant)
+        y.sum().backward()
     assert x.grad.tolist() == [3] * 4
 
 
@@ -412,39 +305,6 @@ def test_ddp_trains_inside_the_block(late):
         assert model.weight.grad.tolist() == [[4.5] * 4]
 
 
-def test_a_futures_callback_may_use_the_tensor(late, way):
-    with way.block():
-        t = way.wrap(late.mine())
-        with late.held():
-            future = dist.all_reduce(t, async_op=True).get_future().then(lambda _: t * 2)
-        assert t.tolist() == [3] * 4
-        assert future.wait().tolist() == [6] * 4
-
-
-def test_a_receive_from_anyone_names_its_source(late, way):
-    if late.device != "cpu":
-        pytest.skip("NCCL has no receive from any source")
-    with way.block():
-        t = way.wrap(late.mine())
-        assert (dist.send(t, 0) or 1 if late.rank else dist.recv(t)) == 1
-        assert t.tolist() == [2] * 4
-
-
-def test_a_wait_that_times_out_leaves_the_collective_pending(late, way):
-    if late.device != "cpu":
-        pytest.skip("NCCL ends the process on a timeout")
-    with way.block():
-        t = way.wrap(late.mine())
-        with late.held():
-            work = dist.all_reduce(t, async_op=True)
-            if late.rank == 0:
-                assert not work.is_completed()
-                with pytest.raises(RuntimeError, match="timed out"):
-                    work.wait(timedelta(milliseconds=5))
-        assert t.tolist() == work.result()[0].tolist() == [3] * 4
-        assert work.wait()
-
-
 @pytest.mark.parametrize("error", [None, ValueError])
 def test_leaving_waits_for_what_was_started_inside(late, error):
     outer, inner = late.mine(), late.mine()
@@ -477,114 +337,3 @@ def test_wrapping_twice_does_not_nest(late):
         dist.all_reduce(CommTensor(wrapped), async_op=True)
     result = wrapped * 2
     assert type(result) is torch.Tensor and result.tolist() == [6] * 4
-
-
-@pytest.mark.parametrize("tracing_mode", ["real", "fake", "symbolic"])
-@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter"])
-def test_a_trace_has_the_wait_just_before_the_use(late, way, name, tracing_mode):
-    def step(x):
-        with way.block():
-            t = way.wrap(x + 0)
-            work = COLLECTIVES[name](late, t)
-            other = x.sin()
-            result = t * 2
-            work.wait()
-        return result, other
-
-    traced = make_fx(step, tracing_mode=tracing_mode)(late.mine())
-    traced.graph.eliminate_dead_code()
-    traced.recompile()
-    names = [node.name.rstrip("_0123456789") for node in traced.graph.nodes]
-    assert names[names.index("sin") + 1 :][:2] == ["wait_for_collective", "mul"]
-    time.sleep(DELAY * late.rank)
-    assert traced(late.mine())[0].tolist() == [6] * 4
-
-
-def test_a_trace_may_take_and_return_a_comm_tensor(late):
-    def step(t):
-        dist.all_reduce(t, async_op=True)
-        return t[:2]
-
-    example = CommTensor(late.mine())
-    traced = make_fx(step)(example)
-    assert example.tolist() == [3] * 4
-    time.sleep(DELAY * late.rank)
-    assert traced(late.full(5)).tolist() == [10] * 2
-
-
-@pytest.fixture
-def impatient_group(late):
-    if late.device != "cpu":
-        pytest.skip("NCCL ends the process on a failure")
-    group = dist.new_group()
-    group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=0.1))
-    yield group
-    dist.barrier()
-    dist.destroy_process_group(group)
-
-
-@pytest.mark.parametrize("noticed", [False, True])
-def test_a_failure_is_raised_at_the_use(late, way, impatient_group, noticed):
-    if late.rank == 0:
-        with way.block():
-            t = way.wrap(late.mine())
-            work = dist.all_reduce(t, group=impatient_group, async_op=True)
-            line = sys._getframe().f_lineno - 1
-            while noticed and not work.is_completed():
-                time.sleep(0.01)
-            with pytest.raises(
-                RuntimeError, match=rf"all_reduce, started at .*\.py:{line}, failed"
-            ):
-                t * 2
-            t.zero_()
-        with pytest.raises(RuntimeError, match="all_reduce"):
-            work.wait()
-
-
-@pytest.mark.parametrize("error", [None, KeyError])
-def test_an_unused_failure_is_raised_on_leaving_and_hides_nothing(late, impatient_group, error):
-    if late.rank == 0:
-        with pytest.raises(error or RuntimeError, match="broadcast, started at"), auto_wait():
-            dist.broadcast(late.mine(), 1, group=impatient_group, async_op=True)
-            if error:
-                raise error
-        assert ms.stack() == ()
-
-
-@pytest.mark.parametrize("name", ["all_reduce", "irecv", "reduce_scatter_tensor"])
-def test_a_long_loop_holds_few_tensors(late, way, name, monkeypatch):
-    monkeypatch.setattr(Transfer, "limit", 8)
-    storages, most = [], 0
-    with way.block():
-        for _ in range(40):
-            plain = late.mine()
-            storages.append(weakref.ref(plain.untyped_storage()))
-            COLLECTIVES[name](late, way.wrap(plain))
-            most = max(most, sum(ref() is not None for ref in storages))
-        del plain
-    assert most <= 8 + 3  # gloo's two threads each keep their last work
-    for transfer in list(ms.distributed._transfers.pending):
-        transfer.wait()
-
-
-def test_waiting_lets_go_of_the_tensor(late, way):
-    with way.block():
-        plain = late.mine()
-        storage = weakref.ref(plain.untyped_storage())
-        COLLECTIVES["irecv"](late, way.wrap(plain)).wait()
-        del plain
-        assert storage() is None
-
-
-def test_the_limit_gives_way_rather_than_deadlock(late, monkeypatch):
-    if late.device != "cpu":
-        pytest.skip("NCCL needs such sends and receives batched")
-    monkeypatch.setattr(Transfer, "limit", 4)
-    monkeypatch.setattr(Transfer, "patience", 0.05)
-    inbox = [late.full(-1) for _ in range(10)]
-    with auto_wait():
-        for tag, t in enumerate(inbox):
-            dist.irecv(t, late.peer, tag=tag)
-        for tag in range(10):
-            dist.isend(late.full(tag), late.peer, tag=tag)
-        assert [t[0].item() for t in inbox] == list(range(10))

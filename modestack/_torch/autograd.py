@@ -1,0 +1,66 @@
+"""Autograd's nodes, the order in which it runs them, and what it is doing now."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from modestack._torch import private_names
+
+with private_names():
+    from torch._C import (
+        _are_functorch_transforms_active,
+        _current_graph_task_id,
+        _is_fwd_grad_enabled,
+    )
+    from torch._C._autograd import _get_sequence_nr
+
+
+class Function(torch.autograd.Function):
+    """torch's, with a type for `apply`."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+
+def may_be_differentiated(tensor: Tensor) -> bool:
+    """Forward mode and `torch.func` count too, though they leave `requires_grad` alone."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
+def run_last(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
+    node._set_sequence_nr(0)
+
+
+def current_backward() -> int:
+    """A number for the backward pass that is running on this thread."""
+    return _current_graph_task_id()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def in_function_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it stops both ADs."""
+    return not (
+        torch.is_grad_enabled() or _is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
+def next_node_number() -> int:
+    """The number that the next autograd node made on this thread will have."""
+    return _get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def function_class(node: Any) -> type | None:
+    """The `autograd.Function` whose backward a node runs, if it is written in Python."""
+    return getattr(node, "_forward_cls", None)
