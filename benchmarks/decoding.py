@@ -78,6 +78,8 @@ def main():
                 tokens = model.generate(**prompt, **options)
                 seconds[name].append((time.thread_time() - start) / TOKENS)
             assert torch.equal(tokens, expected)
+    assert [mode.handled for mode in ours] == [mode.handled for mode in plain]
+    assert [mode.handled > 0 for mode in ours] == [True, True, False, False]
 
     print("| Setting | ms a token | Against bare |\n|---|---|---|")
     for name, times in seconds.items():

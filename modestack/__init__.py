@@ -3,7 +3,7 @@
 Imports point one way:
 
     modes, distributed, testing    use only the names below, and _torch
-    the core (_*.py)               scopes -> _stack -> entries (_fused, _placer) -> calls
+    the core (_*.py)               scopes -> _stack -> dispatch (_fused, _call, _placer)
     _torch                         the only place that names torch's private API
 """
 

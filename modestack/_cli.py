@@ -70,7 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, run = _parsers()
     options = parser.parse_args(ours)
     if options.command == "doctor":
-        return int(pkgutil.resolve_name("modestack.testing._doctor:main")())
+        from .testing import _doctor  # here, so that `run` does not load it
+
+        return _doctor.main()
 
     program = Program(options.target, options.is_module, theirs)
     program.prepare()

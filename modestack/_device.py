@@ -15,6 +15,7 @@ from ._resolve import DeviceLike, resolve, resolve_default, with_current_index
 from ._scope import close_scope, open_scope
 from ._stack import StandIn, read, set_default
 from ._torch.dynamo import break_graph, eager, tracing
+from ._torch.hiding import without_torch_function
 from ._torch.overridable import reveal
 from ._torch.stack import (
     DeviceContext,
@@ -24,13 +25,12 @@ from ._torch.stack import (
     pop,
     push,
     replace,
-    unseen,
 )
 from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_named = functools.lru_cache(maxsize=256)(functools.partial(unseen, resolve))
+_named = functools.lru_cache(maxsize=256)(without_torch_function(resolve))
 
 
 @eager

@@ -9,17 +9,17 @@ import torch
 
 from ._descend import Descent
 from ._device import get_default_device
+from ._fused import unfused
 from ._key_text import differences, show
 from ._keys import FIELDS, TEXT, Key, Keyer, Unkeyable, identity
 from ._mode import Mode
 from ._resolve import with_current_index
 from ._stack import StandIn
 from ._torch.ambient import autocasts, implicit_replication
-from ._torch.data_access import no_torch_function
 from ._torch.dispatch import EagerDispatchMode, dispatch_depth, dispatch_modes
 from ._torch.dynamo import break_graph, eager, tracing
+from ._torch.hiding import no_torch_function
 from ._torch.stack import DeviceContext, bare_device, depth, modes_apply
-from ._traced_scopes import unfused
 
 _SETTINGS = (
     *("default device", "default dtype", "inference mode", "grad mode", "autocast"),

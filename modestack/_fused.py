@@ -116,6 +116,14 @@ class Fused(TorchFunctionMode):
         return _traced.forward(self, func, args, kwargs)
 
 
+def unfused() -> list[TorchFunctionMode]:
+    """The stack, bottom first, with each run taken apart."""
+    modes: list[TorchFunctionMode] = []
+    for entry in entries():
+        modes.extend(entry.modes if isinstance(entry, Fused) else [entry])
+    return modes
+
+
 def _withdraw(below: Fused, top: TorchFunctionMode | None) -> None:
     """Takes `below` off a stack that a handler has changed, say by enabling a mode."""
     stack: list[TorchFunctionMode] = []

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch.overrides import TorchFunctionMode
 
 from ._descend import Descent
+from ._fused import unfused
 from ._handlers import handler_for
 from ._mode import Mode
 from ._placer import WATCHED
@@ -17,7 +18,6 @@ from ._spellings import arrivals
 from ._stack import Pin, StandIn, read
 from ._torch.dynamo import break_graph, eager, tracing
 from ._torch.stack import DeviceContext
-from ._traced_scopes import unfused
 
 _M = TypeVar("_M", bound=TorchFunctionMode)
 

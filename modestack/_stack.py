@@ -1,4 +1,4 @@
-"""The one way to change the stack: `read` it as records, then `write` new ones.
+"""How a scope changes the stack: `read` it as records, then `write` new ones.
 
 Torch's stack says what is on. Each thread also keeps the records that it last wrote, for what the
 stack cannot hold: who opened another author's mode, what is suspended, and what to put back after

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
+from ._fused import unfused
 from ._placer import Placer
 from ._records import Record
 from ._scope import close_scope, open_scope
 from ._selection import Selector, matches, require_selectors
 from ._torch.dynamo import eager, tracing
-from ._traced_scopes import begin, end, unfused
+from ._traced_scopes import begin, end
 from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])

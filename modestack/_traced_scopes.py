@@ -8,15 +8,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from ._fused import Fused
 from ._torch.stack import entries, replace
-
-
-def unfused() -> list[TorchFunctionMode]:
-    modes: list[TorchFunctionMode] = []
-    for entry in entries():
-        modes.extend(entry.modes if isinstance(entry, Fused) else [entry])
-    return modes
 
 
 def begin(scope: Any, stack: list[TorchFunctionMode]) -> None:

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from torch.overrides import TorchFunctionMode
 
 from ._device import device
+from ._fused import unfused
 from ._records import NOTHING, Record, Site, Stray, caller
 from ._scope import leaving, report
 from ._selection import Selector, matches, require_selectors
 from ._stack import State, read, write
 from ._torch.dynamo import break_graph, eager, tracing
 from ._torch.stack import DeviceContext
-from ._traced_scopes import begin, end, unfused
+from ._traced_scopes import begin, end
 from ._wrapping import scoped
 
 _F = TypeVar("_F", bound=Callable[..., Any])

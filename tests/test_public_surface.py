@@ -113,8 +113,10 @@ def test_imports_point_one_way():
             if top == "torch" and area != "_torch":
                 allowed = not any(part.startswith("_") for part in rest)
             elif top == "modestack" and rest and not area.endswith(".py"):
-                public = area != "_torch" and (rest[0] in ms.__all__ or not rest[0].startswith("_"))
+                public = area != "_torch" and not any(part.startswith("_") for part in rest)
                 allowed = public or rest[0] in (area, "_torch")
+            elif top == "modestack" and rest and area not in ("__init__.py", "_cli.py"):
+                allowed = rest[0].startswith("_")
             else:
                 allowed = True
             wrong += [] if allowed else [f"{path.name}: {name}"]

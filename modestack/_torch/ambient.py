@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import private_names
-from .data_access import inner_tensors, unseen
+from .data_access import inner_tensors
+from .hiding import unseen
 
 with private_names():
     from torch._C import _autocast_supported_devices, _is_any_autocast_enabled

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from modestack._torch import private_names
-from modestack._torch.data_access import no_torch_function, tensors_in
+from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import eager
+from modestack._torch.hiding import no_torch_function
 
 with private_names():
     from torch._C import (

@@ -1,7 +1,6 @@
 """Which operators touch which tensors' data, and the parts of a wrapper subclass."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
+from modestack._torch.hiding import no_torch_function, unseen
 
 with private_names():
-    from torch._C import DisableTorchFunction as no_torch_function
-    from torch._C import DisableTorchFunctionSubclass as no_subclass_function
-    from torch._C import _DisableTorchDispatch, _SchemaInfo, _set_conj, _set_neg
+    from torch._C import _SchemaInfo, _set_conj, _set_neg
     from torch._ops import OpOverload
 
     # Kernels that read an index or a length straight from memory, above the dispatch modes.
@@ -22,7 +20,7 @@ with private_names():
     if pointer := getattr(Tensor, "const_data_ptr", None):  # not in every release
         READ_DIRECTLY += (pointer,)
 
-__all__ = ["READ_DIRECTLY", "no_subclass_function", "no_torch_function"]
+__all__ = ["READ_DIRECTLY"]
 
 _T = TypeVar("_T", bound=Tensor)
 _METADATA = ("is_same_size", "is_set_to", "is_pinned", "is_contiguous", "record_stream", "size")
@@ -30,22 +28,6 @@ _METADATA = ("is_same_size", "is_set_to", "is_pinned", "is_contiguous", "record_
 _TEMPLATED = ("view_as", "expand_as", "reshape_as", "type_as", "to")
 # These reach past a tensor's own elements, or may move its storage from under other views.
 _BEYOND = ("resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter")
-
-
-@contextmanager
-def unseen() -> Iterator[None]:
-    """No mode, subclass, tracer or autograd graph sees what runs inside."""
-    with no_torch_function(), _DisableTorchDispatch(), torch.no_grad():
-        yield
-
-
-@contextmanager
-def writing_unseen(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """`unseen`, and allowed to write `tensors` even if inference mode has ended since."""
-    with no_torch_function():
-        inferring = any(tensor.is_inference() for tensor in tensors)
-    with torch.inference_mode() if inferring else nullcontext(), unseen():
-        yield
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -31,6 +31,7 @@ __all__ = [
     "precomputed",
     "tracing",
     "tracing_backward",
+    "uncompiled",
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -52,6 +53,11 @@ def eager_frame(function: _F) -> _F:
     strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
     set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def uncompiled(function: _F) -> _F:
+    """`torch.compiler.disable`, keeping the function's type. It imports Dynamo."""
+    return cast(_F, torch.compiler.disable(function))
 
 
 def constant(function: _F) -> _F:

@@ -5,14 +5,11 @@ from torch import Tensor
 from . import private_names
 
 with private_names():
-    # Much cheaper than `suspend_all`, and tensor subclasses do not see the calls either.
-    from torch._C import DisableTorchFunction as unobserved
-    from torch._C import _EnableTorchFunction as observed
     from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
     from torch._C import _is_tracing as jit_tracing
     from torch._subclasses.fake_tensor import is_fake
 
-__all__ = ["has_values", "jit_tracing", "observed", "unobserved"]
+__all__ = ["has_values", "jit_tracing"]
 
 
 def has_values(tensor: Tensor) -> bool:

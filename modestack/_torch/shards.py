@@ -1,8 +1,6 @@
 """DTensor's insides, without the cost of `from_local` and `to_local`."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar, cast
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,35 +8,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from modestack._torch import private_names
+from modestack._torch.hiding import no_torch_dispatch, no_torch_function
 
 with private_names():
-    from torch._C import (
-        DisableTorchFunction,
-        _DisableTorchDispatch,
-    )
     from torch.distributed._composable_state import _get_module_state, _module_state_mapping
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 Spec = DTensorSpec
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-
-def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`torch.compiler.disable`, keeping the function's type."""
-    return cast(Callable[_P, _R], torch.compiler.disable(function))
-
-
-def unseen(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Hides a function's torch calls from function modes. Even `x.shape` costs a hop otherwise."""
-
-    @functools.wraps(function)
-    def hidden(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with DisableTorchFunction():
-            return function(*args, **kwargs)
-
-    return hidden
 
 
 def make_spec(
@@ -77,7 +53,7 @@ def alias(tensor: DTensor) -> Tensor:
     local = unwrap(tensor)
     if type(local) is not Tensor:
         return local.detach()
-    with DisableTorchFunction(), _DisableTorchDispatch():
+    with no_torch_function(), no_torch_dispatch():
         result = Tensor.detach(tensor)
         result.data = local
     return result

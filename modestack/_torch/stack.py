@@ -5,18 +5,19 @@ Dynamo can trace `entries` and `replace`.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from . import private_names
+from .hiding import no_torch_function
 
 with private_names():
     from torch import _GLOBAL_DEVICE_CONTEXT as record_of_default
-    from torch._C import DisableTorchFunction, _current_graph_task_id, _get_default_device
+    from torch._C import _current_graph_task_id, _get_default_device
     from torch._C import _get_function_stack_at as entry_at
     from torch._C import _is_torch_function_mode_enabled as modes_apply
     from torch._C import _len_torch_function_stack as depth
@@ -44,11 +45,7 @@ __all__ = [
     "scope_passed",
     "set_guarded_device",
     "set_recorded",
-    "unseen",
 ]
-
-_A = TypeVar("_A")
-_T = TypeVar("_T")
 
 
 def entries() -> list[TorchFunctionMode]:
@@ -108,13 +105,8 @@ def set_guarded_device(device: torch.device | None) -> None:
 
 def bare_device() -> torch.device:
     """Where tensors go with no mode on: cpu, unless `set_default_tensor_type` says otherwise."""
-    return unseen(torch.device, _get_default_device())
-
-
-def unseen(function: Callable[[_A], _T], argument: _A) -> _T:
-    """A call that is ours, not the user's, which no mode should see or change."""
-    with DisableTorchFunction():
-        return function(argument)
+    with no_torch_function():
+        return torch.device(_get_default_device())
 
 
 class _Notes(threading.local):

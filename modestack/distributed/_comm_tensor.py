@@ -8,16 +8,10 @@ import torch
 from torch import Tensor
 
 from modestack._torch.collectives import dispatch_collectives_to, is_collective, trace_as
-from modestack._torch.data_access import (
-    access,
-    follow,
-    no_subclass_function,
-    no_torch_function,
-    tensors_in,
-    wrapper_like,
-)
+from modestack._torch.data_access import access, follow, tensors_in, wrapper_like
 from modestack._torch.dispatch import EagerDispatchMode
 from modestack._torch.dynamo import eager
+from modestack._torch.hiding import no_subclass_function, no_torch_function
 from modestack.distributed._uses import (
     EXPOSERS,
     READERS,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch.shards import unseen
+from modestack._torch.hiding import without_torch_function
 from modestack._torch.stack import DeviceContext, entries
 from modestack.distributed._gradients import replicated
 from modestack.distributed._handler import MeshMode, handles_shards
@@ -50,7 +50,7 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     return stencil.crop(lean.convolve(stencil.window(local, others), weight, bias), others)
 
 
-@unseen
+@without_torch_function
 def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors]
 

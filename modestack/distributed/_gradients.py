@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd, shards
+from modestack._torch.hiding import without_torch_function
 from modestack.distributed._layout import Layout, to_local
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -27,7 +28,7 @@ Groups = tuple[dist.ProcessGroup, ...]
 _BATCH_BYTES = 25 * 2**20
 
 
-@shards.unseen
+@without_torch_function
 def replicated(groups: Groups, *tensors: Tensor | None) -> tuple[Any, ...]:
     """`tensors`, ready for work that the ranks of `groups` divide among themselves.
 
@@ -93,7 +94,7 @@ class _Batch:
             self._reduce()
         return self.sums.pop(use)
 
-    @shards.unseen
+    @without_torch_function
     def _reduce(self) -> None:
         messages: dict[tuple[Groups, torch.dtype, torch.device], list[tuple[_Use, int]]] = {}
         for use, grads in self.terms.items():

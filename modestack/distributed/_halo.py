@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch.shards import uncompiled
+from modestack._torch.dynamo import uncompiled
 from modestack.distributed._exchange import Exchange, fetch
 from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, to_local

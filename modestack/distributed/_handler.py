@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import autograd, shards
+from modestack._torch.dynamo import uncompiled
 from modestack._torch.propagation import take_parts
 from modestack.distributed._agreement import disagreeing, name_in_model
 from modestack.distributed._arguments import leaves, replaced
@@ -63,7 +64,7 @@ class MeshMode(ms.Mode):
             self._untracked.clear()
             self._backward.cover_functions(results)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def fallback(self, call: ms.Call) -> Any:
         if call.func in _BOOKKEEPING:
             return call.proceed()
@@ -181,7 +182,7 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
                 result = self.dispatch(call.func, *call.args, **call.kwargs)
             return self._noted(result)
 
-        return ms.handles(*funcs)(torch.compiler.disable(handler))  # type: ignore[no-any-return]
+        return ms.handles(*funcs)(uncompiled(handler))  # type: ignore[return-value]
 
     return decorate
 

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from modestack._torch import autograd, shards
+from modestack._torch.hiding import without_torch_function
 
 
 class Axis(NamedTuple):
@@ -202,54 +203,50 @@ def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(stride)
 
 
-@shards.unseen
-def to_local(tensor: Tensor, layout: Layout, grad_layout: Layout | None = None) -> Tensor:
+@without_torch_function
+def to_local(tensor: Tensor, layout: Layout) -> Tensor:
     """This rank's part of `tensor` under `layout`, redistributing if it is placed otherwise.
 
-    A plain tensor counts as replicated, and gets a plain, whole gradient. `grad_layout` says how
-    the ranks' gradients of the result make up a whole; by default, as `layout.plain`. The result
-    may share memory with `tensor`.
+    A plain tensor counts as replicated, and gets a plain, whole gradient. The result may share
+    memory with `tensor`.
     """
     if not autograd.may_be_differentiated(tensor):
         return layout.unwrap(tensor)
-    return cast(Tensor, _ToLocal.apply(tensor, layout, grad_layout or layout.plain))
+    return cast(Tensor, _ToLocal.apply(tensor, layout))
 
 
-@shards.unseen
-def from_local(local: Tensor, layout: Layout, grad_layout: Layout | None = None) -> DTensor:
+@without_torch_function
+def from_local(local: Tensor, layout: Layout) -> DTensor:
     """The DTensor whose part on this rank is `local`, with which it may share memory.
 
-    Its gradient, wherever it arrives, is redistributed to `grad_layout`; by default to
-    `layout.plain`, so that each term of a `Partial` sum gets the whole gradient.
+    Its gradient, wherever it arrives, is redistributed to `layout.plain`.
     """
     if not autograd.may_be_differentiated(local):
         return layout.wrap(local.detach())
-    return cast(DTensor, _FromLocal.apply(local, layout, grad_layout or layout.plain))
+    return cast(DTensor, _FromLocal.apply(local, layout))
 
 
 class _ToLocal(autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, layout: Layout, grad_layout: Layout) -> Tensor:
-        ctx.layouts = layout, grad_layout
+    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout.plain
         ctx.was_plain = not isinstance(tensor, DTensor)
         return layout.unwrap(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # A missing gradient arrives as zeros: it may be missing on this rank alone.
-        layout, grad_layout = ctx.layouts
-        grad = from_local(grad, grad_layout, layout)
-        return to_local(grad, layout.whole) if ctx.was_plain else grad, None, None
+        grad = from_local(grad, ctx.layout)
+        return to_local(grad, ctx.layout.whole) if ctx.was_plain else grad, None
 
 
 class _FromLocal(autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, grad_layout: Layout) -> DTensor:
+    def forward(ctx: Any, local: Tensor, layout: Layout) -> DTensor:
         ctx.set_materialize_grads(False)
-        ctx.layouts = layout, grad_layout
+        ctx.layout = layout.plain
         return layout.wrap(local.detach())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        layout, grad_layout = ctx.layouts
-        return None if grad is None else to_local(grad, grad_layout, layout), None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else to_local(grad, ctx.layout), None

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from modestack._torch.autograd import Function
-from modestack._torch.shards import unseen
+from modestack._torch.hiding import without_torch_function
 from modestack.distributed._exchange import Exchange, fetch, give_back, overlap, section
 from modestack.distributed._stencil import Reach, Stencil
 
@@ -67,7 +67,7 @@ class LeanConvolution:
             return None
         return LeanConvolution(stencil, exchange, reaches[exchange.dim - 2], geometry)
 
-    @unseen
+    @without_torch_function
     def convolve(self, local: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return cast(Tensor, _Convolve.apply(local, weight, bias, self))
 

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack._torch import shards
 from modestack._torch.autograd import is_view
+from modestack._torch.hiding import without_torch_function
 from modestack._torch.propagation import dtype_of
 from modestack.distributed._arguments import leaves
 from modestack.distributed._layout import from_local, to_local
@@ -46,7 +47,7 @@ def needs_no_routing(call: ms.Call) -> bool:
     return not any(tensor.requires_grad and tensor.is_leaf for tensor in tensors)
 
 
-@shards.unseen
+@without_torch_function
 def taking_plain_gradients(result: DTensor) -> DTensor:
     """DTensor's own backward refuses the plain gradient of `result.backward(gradient)`."""
     if torch.is_grad_enabled() and (node := result.grad_fn) is not None:

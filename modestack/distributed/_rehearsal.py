@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch.dispatch import without_dispatch_modes
-from modestack._torch.shards import unseen
+from modestack._torch.hiding import without_torch_function
 from modestack.distributed._layout import Layout, dense_stride, memory_order
 
 Plan = TypeVar("Plan")
@@ -41,7 +41,7 @@ def planned(
     return plan
 
 
-@unseen
+@without_torch_function
 def _signature(call: ms.Call, operands: Sequence[Any], device: str) -> Hashable:
     def frozen(value: Any) -> Any:
         if type(value) is int or value is None:

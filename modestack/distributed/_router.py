@@ -24,6 +24,7 @@ from modestack._torch.dispatch import (
     pop_dispatch_mode,
     push_dispatch_mode,
 )
+from modestack._torch.dynamo import uncompiled
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.propagation import become, placed
 from modestack.distributed._arguments import leaves, replaced
@@ -64,7 +65,7 @@ class Router(TorchDispatchMode):
         self.strict = strict
         self.on_trial = on_trial
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
-from modestack._torch.shards import uncompiled
+from modestack._torch.dynamo import uncompiled
 from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, from_local, memory_order, to_local
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from modestack._torch.collectives import API_MODULE, is_batching, is_tracing, source_rank
-from modestack._torch.data_access import no_torch_function, writing_unseen
+from modestack._torch.hiding import no_torch_function, writing_unseen
 from modestack.distributed._regions import Region, regions
 
 # Oldest first. Threads share it, so loop over a copy.

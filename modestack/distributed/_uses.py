@@ -12,13 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modestack._torch.collectives import is_broadcast_source, is_collective, trace_wait
-from modestack._torch.data_access import (
-    READ_DIRECTLY,
-    Access,
-    access,
-    no_torch_function,
-    tensors_in,
-)
+from modestack._torch.data_access import READ_DIRECTLY, Access, access, tensors_in
+from modestack._torch.hiding import no_torch_function
 from modestack.distributed._regions import regions
 from modestack.distributed._transfers import Handle, Transfer, make_room, pending, wait_for
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 import modestack as ms
 from modestack._torch.dynamo import break_graph, tracing
-from modestack._torch.peeking import has_values, unobserved
+from modestack._torch.hiding import no_torch_function
+from modestack._torch.peeking import has_values
 from modestack.modes._describe import is_attribute, leaves, name_of, users_line
 
 
@@ -38,7 +39,7 @@ class CheckFinite(ms.Mode):
         if tracing():
             break_graph()
         result = call.proceed()
-        with unobserved():
+        with no_torch_function():
             is_dense = result.layout == torch.strided and not result.is_nested
             if is_dense and _is_float(result) and has_values(result) and 0 not in result.stride():
                 result.detach().fill_(math.nan)
@@ -82,7 +83,7 @@ def _is_float(value: Any) -> bool:
 
 def _flaw(values: Any, inf: bool) -> str | None:
     """Says which of NaN and, with `inf`, inf is among `values`."""
-    with unobserved():
+    with no_torch_function():
         for value in leaves(values):
             if isinstance(value, Tensor):
                 value = _worst(value)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 import modestack as ms
 from modestack._torch.dynamo import break_graph, tracing
-from modestack._torch.peeking import jit_tracing, unobserved
+from modestack._torch.hiding import no_torch_function
+from modestack._torch.peeking import jit_tracing
 from modestack.modes._describe import is_attribute, leaves, name_of, users_line
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
@@ -57,7 +58,7 @@ class Record(ms.Mode):
             return call.proceed()
         if tracing():
             break_graph()
-        with unobserved():
+        with no_torch_function():
             shapes = _shapes(call)
         start = time.perf_counter()
         try:

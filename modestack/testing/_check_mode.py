@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 import modestack as ms
 from modestack._torch.dispatch import TorchDispatchMode
-from modestack._torch.peeking import observed, unobserved
+from modestack._torch.hiding import no_torch_function, torch_function_again
 from modestack._torch.stack import DeviceContext, ThreadState, entries, modes_apply, push
 from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same
 
@@ -94,7 +94,7 @@ def _trial(experiment: Callable[..., Any], *arguments: Any) -> Any:
     torch.default_generator.manual_seed(0)
     random.seed(0)
     try:
-        with observed(), torch.enable_grad():
+        with torch_function_again(), torch.enable_grad():
             return experiment(*arguments)
     except Exception as error:
         return error
@@ -198,7 +198,7 @@ class _Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (self.through if self.below.running else self.around).add(func)
-        with unobserved():
+        with no_torch_function():
             return func(*args, **(kwargs or {}))
 
 

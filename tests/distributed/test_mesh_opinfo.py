@@ -30,6 +30,7 @@ def check(mesh, names, cases):
     ]
     assert not faults, "\n".join(faults)
     assert sum(outcomes.values(), Counter())["right"] >= len(names)
+    return outcomes
 
 
 @pytest.mark.slow
@@ -40,7 +41,8 @@ def test_a_slice_of_the_catalogue(ms_mesh):
 
 @pytest.mark.ranks(2, timeout=300)
 def test_ops_whose_rules_have_been_wrong(ms_mesh):
-    check(ms_mesh, TREACHEROUS, cases=8)
+    outcomes = check(ms_mesh, TREACHEROUS, cases=8)
+    assert [name for name in TREACHEROUS if not outcomes[name]["right"]] == []
 
 
 @pytest.mark.slow

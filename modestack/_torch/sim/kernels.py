@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
+from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import eager
 from modestack._torch.sim import memory, runtime
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
@@ -43,7 +44,7 @@ class _HostCall:
 
     def __init__(self, op: Op, arguments: list[tuple[Any, Any]]) -> None:
         self.op = op
-        self.tensors = [t for _, value in arguments for t in _tensors_in(value)]
+        self.tensors = [t for _, value in arguments for t in tensors_in(value)]
         places = [t.device for t in self.tensors]
         places += [value for _, value in arguments if isinstance(value, torch.device)]
         self.device = memory.resolve(next((d for d in places if d.type == "sim"), None))
@@ -97,12 +98,6 @@ class _HostCall:
 def _is_ours(generator: Any) -> bool:
     # A kernel gets a new Python object for the same C++ generator.
     return any(generator._cdata == ours._cdata for ours in runtime.default_generators)  # type: ignore[attr-defined]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -200,7 +195,7 @@ def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | 
 
 @eager
 def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    with memory.unseen():
+    with memory.as_kernel():
         return body(op, *args, **kwargs)
 
 

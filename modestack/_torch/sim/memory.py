@@ -35,7 +35,7 @@ _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def as_kernel() -> Iterator[None]:
     """No mode sees what a real kernel does inside, so none may see what ours do."""
     with DisableTorchFunction(), _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(_AUTOCAST):
         yield
