@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch.hiding import without_torch_function
-from modestack._torch.stack import DeviceContext, entries
 from modestack.distributed._gradients import replicated
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, memory_order, to_local
@@ -44,7 +43,7 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     parts = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
     # Autocast does not reach a backward of ours. Casting first also halves the halos.
     local, weight, bias = _cast(parts, stencil.dtype)
-    if lean is None or _is_watched(call, weight, bias):
+    if lean is None or _has_subclass(weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     others = stencil.cuts[:-1]
     return stencil.crop(lean.convolve(stencil.window(local, others), weight, bias), others)
@@ -55,13 +54,9 @@ def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors]
 
 
-def _is_watched(call: ms.Call, *parameters: Tensor | None) -> bool:
-    """Another mode, or a subclass, that takes this function must see it called once."""
-    if any(p is not None and type(p) not in (Tensor, torch.nn.Parameter) for p in parameters):
-        return True
-    if all(isinstance(entry, DeviceContext) for entry in entries()):  # far quicker than `explain`
-        return False
-    return not all(isinstance(layer.mode, MeshMode) for layer in ms.explain(call.func))
+def _has_subclass(*parameters: Tensor | None) -> bool:
+    """A subclass must see the function called, and once."""
+    return any(p is not None and type(p) not in (Tensor, torch.nn.Parameter) for p in parameters)
 
 
 def _input_layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> Layout | None:

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 import modestack as ms
 from modestack._torch import autograd, shards
 from modestack._torch.dynamo import uncompiled
 from modestack._torch.propagation import take_parts
+from modestack._torch.stack import DeviceContext, entries
 from modestack.distributed._agreement import disagreeing, name_in_model
 from modestack.distributed._arguments import leaves, replaced
 from modestack.distributed._backward import BackwardRoutes, as_plain, as_replicated, in_routed_call
@@ -60,7 +63,7 @@ class MeshMode(ms.Mode):
 
     def _cover_last_functions(self) -> None:
         """When the block ends, for the results that no later call has been given."""
-        if results := list(self._untracked.values()):
+        if not autograd.in_function_forward() and (results := list(self._untracked.values())):
             self._untracked.clear()
             self._backward.cover_functions(results)
 
@@ -75,6 +78,8 @@ class MeshMode(ms.Mode):
             return call.proceed()
         if _name(call.func) == "__set__":
             return self._assign(call)
+        if call.func not in _AUTOGRAD and (lowest := _lowest_other_mode()) is not None:
+            return self._after_others(call, lowest)
         self._admit(call, distributed)
         if call.func in _AUTOGRAD:
             return call.proceed()
@@ -102,6 +107,18 @@ class MeshMode(ms.Mode):
             if distributed and learning:
                 self._backward.cover(leaves(result) + distributed, first_node)
         return result
+
+    @contextmanager
+    def _on_again(self, below: TorchFunctionMode | None = None) -> Iterator[None]:
+        """For a handler that makes a call on DTensors. An outer block must not take it."""
+        device = ms.device(ms.get_default_device())
+        with ms.suspend(MeshMode), ms.use(self, below=below), device:
+            yield
+
+    def _after_others(self, call: ms.Call, lowest: TorchFunctionMode) -> Any:
+        """Modes below must see the user's call, as in one process, and not our work on parts."""
+        with self._on_again(below=lowest):
+            return call.proceed()
 
     def _assign(self, call: ms.Call) -> None:
         """`x.data = y` and `x.grad = y`."""
@@ -172,9 +189,11 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
                 return self._plain(call)
             if in_routed_call():  # an inner block has taken it already
                 return call.proceed()
+            if (lowest := _lowest_other_mode()) is not None:
+                return self._after_others(call, lowest)
             if any(has_partials(shards.spec_of(tensor)) for tensor in distributed):
                 args, kwargs = replaced((call.args, call.kwargs), _reduced, DTensor)
-                with ms.use(self):
+                with self._on_again():
                     return call.func(*args, **kwargs)
             self._admit(call, distributed)
             result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
@@ -185,6 +204,13 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
         return ms.handles(*funcs)(uncompiled(handler))  # type: ignore[return-value]
 
     return decorate
+
+
+def _lowest_other_mode() -> TorchFunctionMode | None:
+    if all(isinstance(entry, DeviceContext) for entry in entries()):  # far quicker than `stack`
+        return None
+    modes = (layer.mode for layer in ms.stack())
+    return next((m for m in modes if not isinstance(m, MeshMode | DeviceContext | ms.device)), None)
 
 
 def _reduced(tensor: DTensor) -> DTensor:

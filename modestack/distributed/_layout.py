@@ -140,6 +140,11 @@ class Layout:
         # DTensor decides from the whole's strides whether a view is possible, and then takes it
         # of the part, so the two must be in one order.
         if local.stride() != self._local_stride and not local.permute(self.order).is_contiguous():
+            stride = local.stride()
+            if self.whole is self and 0 not in stride and memory_order(stride) == self.order:
+                # A slice of a plain tensor, which the call may write to.
+                spec = shards.make_spec(self.mesh, self.placements, self.shape, stride, local.dtype)
+                return shards.wrap(local, spec)
             local = local.new_empty_strided(self.local_shape, self._local_stride).copy_(local)
         dtype = local.dtype
         if dtype not in self._specs:

@@ -22,12 +22,12 @@ class Losses(MeshMode):
         """The general path would decompose these, and pass over the data several times."""
         x, target, reduction = call["input"], call["target"], call["reduction"]
         layout = simple_layout(x)
-        if layout is None or len(leaves((call.args, call.kwargs))) != 2 or x.shape != target.shape:
+        if layout is None or not x.is_floating_point():
             return NotImplemented
-        if reduction not in ("mean", "sum") or (call["size_average"], call["reduce"]) != (
-            None,
-            None,
-        ):
+        if len(leaves((call.args, call.kwargs))) != 2 or x.shape != target.shape:
+            return NotImplemented
+        is_legacy = call["size_average"] is not None or call["reduce"] is not None
+        if reduction not in ("mean", "sum") or is_legacy:
             return NotImplemented
         parts = {"input": to_local(x, layout), "target": to_local(target, layout)}
         dims = range(x.ndim)

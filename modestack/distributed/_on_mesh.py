@@ -76,6 +76,16 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         args, kwargs = replaced((call.args, call.kwargs), as_plain)
         return call.func(*args, **kwargs)
 
+    @handles_shards(torch.as_tensor, torch.asarray, Tensor.new_tensor)
+    def from_items(self, call: ms.Call) -> Any:
+        """These read the memory of a list's items, and leave a tensor to operators."""
+
+        def readable(value: Any) -> Any:
+            return value if isinstance(value, Tensor) else replaced(value, as_plain)
+
+        kwargs = {name: readable(value) for name, value in call.kwargs.items()}
+        return self.dispatch(call.func, *map(readable, call.args), **kwargs)
+
 
 def _own_device(kind: str) -> torch.device:
     """Building a mesh makes the rank's own accelerator the current one."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from modestack.distributed._backward import as_plain
 from modestack.distributed._exchange import Exchange, fetch, shifted
 from modestack.distributed._handler import MeshMode, handles_shards
 from modestack.distributed._layout import Layout, from_local, to_local
@@ -59,7 +60,7 @@ def _extend(call: ms.Call, mode: str, value: Any) -> Any:
     layout = Layout.of(x).plain
     if (plan := planned(_plan_extension, call, layout, [x], mode)) is None:
         return NotImplemented
-    local = to_local(x, layout)
+    local, value = to_local(x, layout), as_plain(value)
     for exchange, window in plan.windows:
         local = fetch(local, exchange, window, 0 if value is None else value)
     if any(plan.rest) or not plan.windows:

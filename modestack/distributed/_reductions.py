@@ -124,12 +124,14 @@ def _max_pool(local: Tensor, layout: Layout, size: Sequence[int]) -> tuple[Tenso
     if any(padding):
         indices += step  # past the end, so that it wins no tie
 
-    # As in one process, the first of equal maxima takes the gradient, and a NaN beats all.
+    # As in one process, the last NaN wins, or else the first of equal maxima.
     groups = layout.groups(*dims)
     keys = values.detach().nan_to_num(math.inf, math.inf, -math.inf)
     best = _combined(keys, dist.ReduceOp.MAX, groups)
-    first = _combined(indices.where(keys == best, step), dist.ReduceOp.MIN, groups)
-    return summed(groups, values.where((indices == first) | values.isnan(), 0)), first
+    ranking = (~indices).where(values.isnan(), indices.where(keys == best, step))
+    winner = _combined(ranking, dist.ReduceOp.MIN, groups)
+    winner = winner.where(winner >= 0, ~winner)
+    return summed(groups, values.where(indices == winner, 0)), winner
 
 
 def _combined(tensor: Tensor, op: Any, groups: Groups) -> Tensor:

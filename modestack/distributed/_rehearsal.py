@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
 from typing import Any, TypeVar, cast
 
 import torch
@@ -48,7 +49,7 @@ def _signature(call: ms.Call, operands: Sequence[Any], device: str) -> Hashable:
             return value
         if isinstance(value, tuple | list):
             return tuple(map(frozen, value))
-        if id(value) in map(id, operands):
+        if id(value) in map(id, operands) or isinstance(value, DTensor):
             return value.shape, value.stride(), value.dtype, value.device
         # The type counts, since torch accepts a stride of 1 and refuses one of 1.0.
         return type(value), frozen(value.tolist()) if hasattr(value, "tolist") else value
@@ -64,16 +65,16 @@ def rehearse(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = 
     """
     x = call["input"]
 
-    def stand_in(value: Any) -> Any:
-        if value is x:
+    def stand_in(place: int | str, value: Any) -> Any:
+        if place in (0, "input", "self"):  # by place, since `x` may be the weight too
             return _zeros(x, shape, order or range(len(shape)))
         if isinstance(value, DTensor):
             return _zeros(value, value.shape, Layout.of(value).order)
         # Autocast would keep its copy of a parameter, made here with no gradient.
         return value.detach() if isinstance(value, Tensor) else value
 
-    kwargs = {name: stand_in(value) for name, value in call.kwargs.items()}
-    result = call.func(*map(stand_in, call.args), **kwargs)
+    kwargs = {name: stand_in(name, value) for name, value in call.kwargs.items()}
+    result = call.func(*starmap(stand_in, enumerate(call.args)), **kwargs)
     return cast(Tensor, result[0] if isinstance(result, tuple) else result)
 
 

@@ -68,7 +68,10 @@ class Resampling:
         local = self._window(x)
         for dim, (index, weight), _, _ in self.steps:
             picked = _pick(local, dim, index)
-            local = picked.squeeze(dim) if weight is None else (picked * weight).sum(dim)
+            if weight is None:
+                local = picked.squeeze(dim)
+            else:  # a tap with no weight is padding, and must not turn an infinity into NaN
+                local = (picked.where(weight != 0, 0) * weight).sum(dim)
         return from_local(local.to(self.dtype), self.result)
 
     def greatest(self, x: DTensor) -> tuple[DTensor, DTensor]:

@@ -76,7 +76,7 @@ class Upsampling(MeshMode):
                 return NotImplemented
             size, factors = None, scales
         corners = None if _WIDTHS[mode] == 1 else call["align_corners"]
-        with ms.use(self):
+        with self._on_again():
             return F.interpolate(x, size, factors, mode, corners, antialias=name.endswith("_aa"))
 
 

@@ -167,3 +167,23 @@ def test_writing_shards_into_a_plain_tensor_warns_once_or_raises(ms_mesh, monkey
             func(x)
         assert not traffic.messages
         assert_close(whole(func(shard(X, None))), func(X))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: F.pad(x, (1, 1), value=x.sum()),
+        lambda x: F.conv1d(total := x.sum(2, keepdim=True), total),
+        lambda x: torch.as_tensor([x.sum(), x.mean()]),
+        lambda x: torch.asarray((x.sum(), x.mean())),
+        lambda x: x.new_tensor([x.sum(), x.mean()]),
+        lambda x: torch.as_tensor(x, dtype=torch.float32),
+    ],
+    ids=["pad value", "own weight", "as_tensor", "asarray", "new_tensor", "as_tensor of one"],
+)
+def test_a_result_may_be_any_argument_of_the_next_call(ms_mesh, use):
+    x = randn(2, 2, 5)
+    with on_mesh(ms_mesh):
+        result = use(shard(x, 2))
+    assert_close(whole(result), use(x))

@@ -1,6 +1,7 @@
 """Norms, linear layers, means and global pooling equal one process, and gather nothing."""
 
 import random
+from math import inf, nan
 
 import pytest
 import torch
@@ -215,3 +216,17 @@ def test_bad_arguments_raise_on_every_rank_before_any_message(ms_mesh, name):
     with Traffic() as traffic, on_mesh(ms_mesh), pytest.raises(expected.type):
         BAD_CALLS[name](shard(x, -1))
     assert not traffic.messages
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "row", [[1, -inf, 2, 3, 4], [inf, 1, 2, 3, nan], [nan, 1, 2, nan, inf], [nan, 1, 2, 3, inf]]
+)
+def test_pooling_treats_infinities_and_nan_as_one_process_does(ms_mesh, row):
+    def pools(x):
+        return F.adaptive_avg_pool1d(x, 3), *F.adaptive_max_pool1d(x, 1, return_indices=True)
+
+    x = torch.tensor([[row]])
+    with on_mesh(ms_mesh, strict=True):
+        results = pools(shard(x, 2))
+    assert_close([whole(result) for result in results], pools(x), equal_nan=True)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from one_process import compare, grid_of, randn
+from one_process import compare, grid_of, randn, whole
 from spatial_checks import on_2_3_and_4_ranks
 from torch.distributed.tensor import DTensor, Shard
+from torch.testing import assert_close
 
 from modestack.distributed import on_mesh, shard
 
@@ -134,3 +135,12 @@ def test_a_partial_made_outside_is_reduced_before_use(ms_mesh):
         assert (partial + 1).mean().item() == pytest.approx((x.sum(0) + 1).mean().item())
         assert partial.mean().item() == pytest.approx(x.sum(0).mean().item())
         assert partial.add_(1).tolist() == pytest.approx((x.sum(0) + 1).tolist())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("dtype", "value"), [(torch.uint8, 200), (torch.int64, 2**24 + 1)])
+def test_a_loss_on_integers_is_exact(ms_mesh, dtype, value):
+    x, zeros = torch.full((5,), value, dtype=dtype), torch.zeros(5, dtype=dtype)
+    with on_mesh(ms_mesh):
+        loss = F.l1_loss(shard(x, 0), zeros, reduction="sum")
+    assert_close(whole(loss), F.l1_loss(x, zeros, reduction="sum"))

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from one_process import compare, grid_of, randn, whole
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -141,3 +142,13 @@ def test_a_view_that_is_dropped_frees_its_copy_and_its_source(ms_mesh):
 def test_addressing_memory_is_refused(ms_mesh):
     with on_mesh(ms_mesh), pytest.raises(NotImplementedError, match="as_strided"):
         shard(randn(4, 4), 0).as_strided((2, 2), (1, 2))
+
+
+@pytest.mark.ranks(2)
+def test_a_write_reaches_a_slice_of_a_plain_parameter(ms_mesh):
+    ids = torch.tensor([0, 1, 3])
+    ours, theirs = (torch.nn.Parameter(randn(4, 4) * 3) for _ in range(2))
+    F.embedding(ids, theirs[:, :2], max_norm=1.0).sum().backward()
+    with on_mesh(ms_mesh):
+        F.embedding(shard(ids, 0), ours[:, :2], max_norm=1.0).sum().backward()
+    assert_close((ours, ours.grad), (theirs, theirs.grad))
