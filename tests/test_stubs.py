@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from modestack._torch import require_in_source
+
 STUBS = Path(__file__).parents[1] / "stubs/torch-stubs"
 # What to pass to a class, to see the attributes that its instances have.
 ARGUMENTS = {"DeviceContext": ("cpu",)}
@@ -37,3 +39,10 @@ def test_a_missing_private_name_is_named_with_the_releases_tested():
     message = run.stderr.splitlines()[-1]
     assert "_len_torch_function_stack" in message
     assert "2.11, 2.13" in message
+
+
+def test_a_name_that_is_sought_in_frames_is_checked_too():
+    require_in_source("overrides.py", "class TorchFunctionMode")
+    for file in ("overrides.py", "moved.py"):
+        with pytest.raises(ImportError, match=rf"{file} has no 'def renamed'.*2.11, 2.13"):
+            require_in_source(file, "def renamed")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from modestack._torch import private_names
+from modestack._torch import private_names, require_in_source
 from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import eager
 from modestack._torch.hiding import no_torch_function
@@ -102,6 +102,7 @@ def _busy_tracer() -> Any:
 
     That is how a tensor subclass that it knows gets its calls.
     """
+    require_in_source("fx/experimental/proxy_tensor.py", "def proxy_call(")
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "proxy_call" and "proxy_out" in frame.f_locals:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling as tracing
 
-from . import private_names
+from . import private_names, require_in_source
 
 with private_names():
     from torch._C._dynamo.eval_frame import (
@@ -35,6 +35,9 @@ __all__ = [
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+_TRACES_BACKWARD = "trace_backward_graph"
+_RUNS_GRAPH = "do not trace Dynamo-compiled graph"
 
 
 def eager(function: _F) -> _F:
@@ -103,8 +106,9 @@ def is_checkpoint(func: object) -> bool:
 
 def tracing_backward() -> bool:
     """Whether Dynamo is in an `autograd.Function`'s backward, which it traces with the modes on."""
+    require_in_source("_dynamo/variables/higher_order_ops.py", f"def {_TRACES_BACKWARD}(")
     frames = traceback.walk_stack(None)
-    return any(frame.f_code.co_name == "trace_backward_graph" for frame, _ in frames)
+    return any(frame.f_code.co_name == _TRACES_BACKWARD for frame, _ in frames)
 
 
 # Frames of these packages, and generated code, may lie between a graph and the call that it makes.
@@ -129,8 +133,9 @@ def called_by_graph(frame: FrameType | None) -> bool:
         elif helpers:
             return False
         elif name == "_fn" and module == "torch._dynamo.eval_frame":
+            require_in_source("_dynamo/output_graph.py", _RUNS_GRAPH)
             reason = getattr(frame.f_locals.get("self"), "msg", None)
-            if reason == "do not trace Dynamo-compiled graph":
+            if reason == _RUNS_GRAPH:
                 return True
         frame = frame.f_back
     return False

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from modestack._torch import private_names
+from modestack._torch import private_names, require_in_source
 from modestack._torch.hiding import no_torch_dispatch, no_torch_function
 
 with private_names():
@@ -62,6 +62,7 @@ def alias(tensor: DTensor) -> Tensor:
 def inside_fsdp() -> bool:
     """Whether a module given to `fully_shard` is running, forward or backward."""
     for module in _module_state_mapping:
+        require_in_source("distributed/fsdp/_fully_shard/_fsdp_state.py", "self._training_state")
         stage = getattr(_get_module_state(module), "_training_state", None)
         if stage is not None and stage.name != "IDLE":
             return True
