@@ -47,8 +47,8 @@ class Call:
         if how == "unset" or how == "absent":
             return default.copy() if isinstance(default, (list, dict)) else default
         value = self._fetch(how, where)
-        if name == "padding_idx" and (None, -1) in dialect and value is not None and value < 0:
-            return value + len(self["weight"])  # `F.embedding` counts from the end; the op cannot
+        if _counts_from_end(name, value, dialect):
+            return value + len(self["weight"])
         return translated(value, dialect)
 
     def proceed(self, /, **changes: Any) -> Any:
@@ -97,6 +97,8 @@ class Call:
         args, kwargs, shape = list(self.args), dict(self.kwargs), self._shape()
         for name, value in changes.items():
             how, where, default, _, dialect = locate(self._handled, self.func, shape, name)
+            if _counts_from_end(name, value, dialect):
+                value += len(changes["weight"] if "weight" in changes else self["weight"])
             value = translated(value, dialect)
             if how == "at":
                 args[where] = value
@@ -134,6 +136,11 @@ class Call:
                 f"{describe(self._handled)}, which has no argument {', '.join(extra)}. "
                 f"Handle {describe(self.func)} instead."
             )
+
+
+def _counts_from_end(name: str, value: Any, dialect: Any) -> bool:
+    """`F.embedding` takes a negative `padding_idx`. To the operator, -1 means none."""
+    return name == "padding_idx" and (None, -1) in dialect and value is not None and value < 0
 
 
 def _is_default(value: Any, default: Any) -> bool:

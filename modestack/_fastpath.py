@@ -43,7 +43,7 @@ SKIPPED: set[Any] = {
     *(normalised(getattr(Tensor, name)) for name in _PROPERTIES.split()),
     *(F.dropout, F.gelu, F.layer_norm, F.linear, F.relu, F.pad),
     *(F.multi_head_attention_forward, F.scaled_dot_product_attention),
-    *(torch.cat, torch.full, torch.zeros, torch.zeros_like),
+    *(torch.cat, torch.full, torch.relu_, torch.zeros, torch.zeros_like),
 }
 
 

@@ -62,6 +62,8 @@ _CONSTANTS = (
     *(type, enum.Enum, types.ModuleType, *OPERATORS),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
 )
+# What decorators leave on a function. Its closure has all that they add to its meaning.
+_MARKS = ("__", "_modestack", "_torchdynamo", "_dynamo")
 
 
 class Unkeyable(Exception):
@@ -275,12 +277,17 @@ class Keyer:
         self.objects[id(value)] = len(self.objects), value
         held = attributes(value)
         if isinstance(value, types.FunctionType):
-            held = {"defaults": value.__defaults__, "keyword defaults": value.__kwdefaults__}
+            held = {name: item for name, item in held.items() if not name.startswith(_MARKS)}
+            held |= {"defaults": value.__defaults__, "keyword defaults": value.__kwdefaults__}
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 if cell != types.CellType():  # else it is empty
                     held[name] = cell.cell_contents
             if not self.stated:
                 held |= _globals_read(value)
+        elif (builtin := _builtin_base(type(value))) is not None:
+            if builtin.__hash__ is None:
+                raise Unkeyable(f"a {type(value).__name__} holds more than its attributes")
+            held[f"{builtin.__name__} value"] = builtin.__repr__(value)
         elif not self.stated and not held and not hasattr(value, "__dict__"):
             raise Unkeyable(f"a {type(value).__name__} does not show its state")
         which = ((": object", identity(value)),) if by_identity else ()
@@ -294,6 +301,14 @@ class _Held:
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+def _builtin_base(kind: type) -> Any:
+    """A base such as `float` or `ndarray`, whose value is in no attribute."""
+    for base in kind.__mro__[:-1]:
+        if isinstance(vars(base).get("__eq__"), types.WrapperDescriptorType):
+            return base
+    return None
 
 
 def _equal_copy(value: object) -> object:

@@ -46,7 +46,7 @@ class Mode(TorchFunctionMode):
 
     descend: bool = False
     """Whether the mode also sees the calls inside torch's Python functions that it has no handler
-    for."""
+    for. Set it before the mode is turned on."""
 
     _modestack_handlers: ClassVar[Table] = {}
 

@@ -335,6 +335,37 @@ def test_a_mode_that_holds_values_never_hits_and_is_not_held(kind, make):
     assert held() is None
 
 
+class Labelled(float):
+    def __init__(self, value):
+        self.label = "rate"
+
+
+class LabelledArray(np.ndarray):
+    def __array_finalize__(self, source):
+        self.label = "rates"
+
+
+def test_a_value_that_also_has_attributes_counts_by_both():
+    mode = Scale(Labelled(2))
+    before = under(mode)
+    assert under(mode) == before
+    mode.factor = Labelled(3)
+    assert under(mode) != before
+    mode.factor = np.ones(1).view(LabelledArray)
+    assert under(mode) != under(mode)
+
+
+def test_a_functions_attributes_count():
+    def schedule():
+        return schedule.rate
+
+    schedule.rate = 1
+    before = ms.fingerprint(schedule)
+    assert ms.fingerprint(schedule) == before
+    schedule.rate = 2
+    assert ms.fingerprint(schedule) != before
+
+
 def test_a_dead_modes_address_gives_no_hit():
     assert len({under(Scale(1)) for _ in range(50)}) == 50
 

@@ -1,7 +1,7 @@
 """Building a model without its parameters' memory."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -23,7 +23,11 @@ class MetaInit(ms.Mode):
     """
 
     def __init__(self) -> None:
-        _add_hook()
+        _add_hook()  # compiled code may skip `__enter__`
+
+    def __enter__(self) -> Self:
+        _add_hook()  # unpickling and some subclasses skip `__init__`
+        return super().__enter__()
 
     def __repr__(self) -> str:
         return "MetaInit()"

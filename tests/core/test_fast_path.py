@@ -87,7 +87,8 @@ def test_a_layer_that_handles_a_skipped_function_still_sees_it():
 
 def test_the_list_of_skipped_functions_is_complete():
     causal = nn.Transformer.generate_square_subsequent_mask(3)
-    models = encoder(), encoder(activation="gelu", norm_first=True)
+    activations = "gelu", nn.ReLU(inplace=True)
+    models = encoder(), *(encoder(activation=a, norm_first=True) for a in activations)
     attentions = [
         nn.MultiheadAttention(8, 2, batch_first=True, **options).eval()
         for options in ({}, {"add_bias_kv": True, "add_zero_attn": True}, {"kdim": 4, "vdim": 4})

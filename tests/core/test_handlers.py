@@ -365,3 +365,12 @@ def test_a_handler_cannot_remove_its_own_layer():
         X.sin()
     handle.remove()
     assert raw_stack() == []
+
+
+@pytest.mark.parametrize("look_up", [lambda w: F.embedding(I, w), lambda w: torch.embedding(w, I)])
+def test_a_negative_padding_index_means_the_same_in_every_spelling(look_up):
+    ours, theirs = (torch.ones(2, 2, requires_grad=True) for _ in range(2))
+    with handling(F.embedding, lambda call: call.proceed(padding_idx=-1)):
+        look_up(ours).sum().backward()
+    F.embedding(I, theirs, padding_idx=-1).sum().backward()
+    assert torch.equal(ours.grad, theirs.grad)

@@ -1,5 +1,8 @@
 import copy
 import gc
+import pickle
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -154,3 +157,17 @@ def test_other_layers_do_not_see_the_move():
     with Record() as record, MetaInit():
         nn.Linear(2, 2)
     assert "Tensor.to" not in record.rows
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        f"pickle.loads({pickle.dumps(MetaInit())!r})",
+        "type('Mine', (modestack.modes.MetaInit,), {'__init__': lambda self: None})()",
+    ],
+    ids=["unpickled", "subclass"],
+)
+def test_the_first_one_in_a_process_works_without_its_init(make):
+    code = f"import pickle, torch, modestack\nwith {make}: print(torch.nn.Linear(2, 2).bias.device)"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert run.stdout == "meta\n", run.stderr
