@@ -149,7 +149,7 @@ def sweep(mesh, kind, seeds):
 
 @on_2_3_and_4_ranks
 def test_random_geometries_equal_one_process(ms_mesh, ranks, kind):
-    sweep(ms_mesh, kind, range(6))
+    sweep(ms_mesh, kind, range(10))
 
 
 @pytest.mark.ranks(4)
