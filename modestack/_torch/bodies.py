@@ -6,6 +6,7 @@ So we run a copy of the function whose globals answer the question differently.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -80,7 +81,7 @@ def definition(func: Any) -> Any:
     return func
 
 
-def _no(*arguments: object) -> bool:
+def _no(*arguments: object, **options: object) -> bool:
     return False
 
 
@@ -117,9 +118,24 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _operators_for_shadowed(function: FunctionType) -> dict[str, Any]:
-    """Dynamo does not know the builtin behind a Python function such as `torch.split`."""
+def _check_with(error: type[Exception], holds: Any, message: Callable[[], str]) -> None:
+    """Dynamo refuses torch's own if the message mentions a tensor."""
+    if not holds:
+        raise error(message())
+
+
+_STAND_INS = {
+    "warnings": _module_with(warnings, {"warn": _no}),  # a warning would break the graph
+    "_infer_size": torch.broadcast_shapes,  # torch 2.11 hands it tuples, which it refuses
+}
+
+
+def _traceable(function: FunctionType) -> dict[str, Any]:
+    """Stand-ins for the parts of `torch` in it that Dynamo cannot trace."""
     names = _names(function.__code__)
+    if "_check_with" in names:
+        return {"torch": _module_with(torch, {"_check_with": _check_with})}
+    # It does not know the builtin behind a Python function such as `torch.split`.
     shadowed = [n for n in names if isinstance(vars(torch).get(n), FunctionType) and aten(n)]
     if "_VF" not in names or not shadowed:
         return {}
@@ -138,10 +154,13 @@ def _inlined(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
     namespace.pop("__name__", None)
     namespace["__builtins__"] = module["__builtins__"]
     for name, value in namespace.items():
-        is_helper = isinstance(value, FunctionType) and value.__globals__ is module
+        is_helper = isinstance(value, FunctionType) and (
+            value.__globals__ is module or value.__module__ == "torch.nn.modules.utils"
+        )
         if is_helper and name.startswith("_") and not set(_CHECKS) & _names(value.__code__):
             namespace[name] = value if name in _names(value.__code__) else _inlined(value, {})
-    copy = with_globals(function, namespace | _operators_for_shadowed(function) | replaced)
+    namespace |= {name: _STAND_INS[name] for name in _STAND_INS.keys() & namespace.keys()}
+    copy = with_globals(function, namespace | _traceable(function) | replaced)
     copy.__code__ = copy.__code__.replace(co_filename=f"<copy of {function.__qualname__}>")
     return copy
 

@@ -1,5 +1,6 @@
 """Torch's own samples of every operator, under layers that should change nothing."""
 
+import itertools
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 import modestack as ms
 from modestack._signatures import signatures
 from modestack._spellings import RENAMED, spellings
+from modestack._torch.bodies import body
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +77,45 @@ def test_a_slice_of_the_samples_is_unchanged(op_db):
 @pytest.mark.filterwarnings("ignore")
 def test_all_samples_are_unchanged(op_db):
     assert compare(op_db, per_op=10_000) > 10_000
+
+
+def compile_descending(ops):
+    """Each Python function that compiles by itself still does when a mode looks inside it."""
+
+    def compiles(func, sample):
+        torch.compiler.reset()
+        whole = torch.compile(lambda: func(*args, **kwargs), backend="eager", fullgraph=True)
+        args, kwargs = (sample.input, *sample.args), sample.kwargs
+        try:
+            whole()
+        except Exception:
+            return False
+        return True
+
+    compiled = 0
+    for op in ops:
+        func = getattr(F, op.name.removeprefix("nn.functional."), None) if "." in op.name else None
+        if body(func := func or op.op) is None or torch.float32 not in op.dtypes:
+            continue
+        samples = list(itertools.islice(op.sample_inputs("cpu", torch.float32), 60))
+        for sample in samples[:: max(1, len(samples) // 4)]:
+            with Descending():
+                worked = compiles(func, sample)
+            assert worked or not compiles(func, sample), (op.name, sample)
+            compiled += worked
+    return compiled
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_functions_that_warn_or_have_odd_helpers_compile_under_a_descending_mode(op_db):
+    names = ("adaptive_avg_pool2d", "dropout2d", "binary_cross_entropy")
+    assert compile_descending(op for op in op_db if op.name.endswith(names)) > 12
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_all_python_functions_compile_under_a_descending_mode(op_db):
+    assert compile_descending(op_db) > 300
 
 
 def test_torchs_aliases_are_spellings(op_db):
