@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import _traced
 from ._fused import Fused
 from ._handlers import has_fallback
 from ._spellings import normalised
@@ -22,9 +23,8 @@ from ._stack import StandIn
 from ._torch.bodies import with_check, with_globals
 from ._torch.dynamo import eager_frame, tracing
 from ._torch.patches import runs_only
+from ._torch.slow_path import MODULES
 from ._torch.stack import DeviceContext, entries, replace
-
-MODULES = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 _PARTS = frozenset(
     {*MODULES, nn.ModuleList, nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU}
@@ -81,7 +81,10 @@ def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
 
     @eager_frame
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if tracing() or module.training:
+        if tracing():
+            _traced.prepare()  # the stack may hold only other people's modes
+            return forward(module, *args, **kwargs)
+        if module.training:
             return forward(module, *args, **kwargs)
         stack = entries()
         if not stack or not _nobody_minds(stack):
@@ -98,5 +101,7 @@ def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
         return run(module, *args, **kwargs)
 
     # TorchScript compiles the source behind `__wrapped__`, but with the wrapper's globals.
-    scriptable = with_globals(eager_frame(wrapper), forward.__globals__)  # type: ignore[arg-type]
+    scriptable = with_globals(wrapper, forward.__globals__)  # type: ignore[arg-type]
+    # Compiling the module starts at this frame, and Dynamo keeps its graphs by code object.
+    scriptable.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__)
     return functools.update_wrapper(scriptable, forward)

@@ -15,12 +15,13 @@ import torch
 from ._carry import Carried, Carrier
 from ._checkpoint import Recompute
 from ._device import set_default_device
-from ._fastpath import MODULES, with_fast_path
+from ._fastpath import with_fast_path
 from ._placer import Placer
 from ._snapshot import snapshot
 from ._stack import read, write
 from ._torch.dynamo import called_by_graph, eager
 from ._torch.patches import CheckpointFrame, rewrap_recomputed
+from ._torch.slow_path import MODULES
 from ._torch.stack import DeviceContext
 from ._torch_default import getter, setter
 

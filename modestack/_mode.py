@@ -38,7 +38,7 @@ def handles(*functions: Any) -> Callable[[_H], _H]:
 
 
 class Mode(TorchFunctionMode):
-    """A function mode that says what it handles, so that other calls pass it at no cost.
+    """A function mode that says what it handles, so that adjacent ones can share one hop.
 
     A handler, and every torch call that it makes, sees only the layers below it. `with mode:`
     blocks may be left in any order, and other threads do not see them.

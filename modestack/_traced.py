@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._torch.dynamo import called_by_graph, constant, is_checkpoint, tracing
 from ._torch.overridable import reveal
+from ._torch.slow_path import count_modes_in_traces
 from ._torch.stack import pop, push
 
 
@@ -20,14 +21,22 @@ class graphs:
     made = staticmethod(called_by_graph)
 
 
+@constant
+def prepare() -> bool:
+    """Makes Dynamo show modes what eager mode shows them."""
+    reveal()
+    count_modes_in_traces()
+    return True
+
+
 def note_graph() -> None:
     graphs.exist = True
-    reveal()
+    prepare()
 
 
 @constant
 def _is_checkpoint(func: object) -> bool:
-    reveal()  # every layer asks this, so it is the earliest moment of a trace that we get
+    prepare()  # every layer asks this, so it is the earliest moment of a trace that we get
     return is_checkpoint(func)
 
 

@@ -1,10 +1,14 @@
 """Torch's fused transformer kernels under a default device, against running with none."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from sample_modes import PlainSpy, Scale, Spy, lands_on
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import modestack as ms
 from modestack._fastpath import SKIPPED
@@ -118,3 +122,70 @@ def test_the_modules_still_script_and_compile():
         with ms.device("cpu"):
             result = converted(X)
         torch.testing.assert_close(result, expected)
+
+
+class DoublesLinear(ms.Mode):
+    descend = True
+
+    @ms.handles(F.linear)
+    def linear(self, call):
+        return call.proceed() * 2
+
+
+class PlainDoubles(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is F.linear else result
+
+
+PARTS = {
+    "encoder": lambda: (encoder(), [X]),
+    "layer": lambda: (encoder().layers[0], [X]),
+    "attention": lambda: (encoder().layers[0].self_attn, [X, X, X]),
+    "padded layer": lambda: (encoder().layers[0], [X, None, PADDING]),
+}
+
+
+def compiled(model):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    return torch.compile(model, backend=counter, fullgraph=True), counter
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("part", PARTS)
+def test_each_module_compiles_by_itself_into_one_graph(part, training):
+    model, inputs = PARTS[part]()
+    fast, counter = compiled(model.train(training))
+    for _ in range(2):
+        fast(*inputs)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("make_mode", "installed_too"),
+    [(DoublesLinear, False), (DoublesLinear, True), (PlainDoubles, True)],
+)
+@pytest.mark.parametrize("part", PARTS)
+def test_a_compiled_module_takes_the_slow_path_under_a_mode(part, make_mode, installed_too):
+    if not installed_too:
+        ms.uninstall()
+    model, inputs = PARTS[part]()
+    fast, counter = compiled(model)
+    torch.testing.assert_close(fast(*inputs), model(*inputs))
+    with make_mode():
+        results = fast(*inputs), model(*inputs)
+    torch.testing.assert_close(*results)
+    assert counter.frame_count == 2
+
+
+def test_the_first_thing_compiled_in_a_process_takes_the_slow_path_too():
+    code = """if True:
+        import torch, modestack as ms
+        layer, x = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), torch.randn(2, 3, 4)
+        fast = torch.compile(layer.eval(), backend="eager", fullgraph=True)
+        with torch.no_grad(), ms.modes.Replace({torch.nn.functional.relu: lambda x, **_: x}):
+            torch.testing.assert_close(fast(x), layer(x))
+    """
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stderr
