@@ -155,6 +155,7 @@ def run(rank, rendezvous):
         per_pixel = median(one) / math.prod(LARGE[2:])
         print_model(traffic, per_pixel, fixed=median(small_ours - small_limit))
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts an exit that overtakes its threads
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 torchrun --standalone --nproc-per-node=2 examples/cached_traces.py
 """
 
+import time
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -42,6 +44,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(trace.cache_info())
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts an exit that overtakes its threads
 
 
 if __name__ == "__main__":

@@ -125,6 +125,7 @@ def main():
                 flush=True,
             )
     dist.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts an exit that overtakes its threads
 
 
 if __name__ == "__main__":

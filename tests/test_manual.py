@@ -10,11 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Gloo can abort a process that exits while its threads are still letting go of tensors.
-GOODBYE = """
-if torch.distributed.is_initialized():
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-"""
+GOODBYE = "import time; time.sleep(0.2)"
 
 
 def examples(page):
