@@ -277,7 +277,7 @@ class Keyer:
         self.objects[id(value)] = len(self.objects), value
         held = attributes(value)
         if isinstance(value, types.FunctionType):
-            held = {name: item for name, item in held.items() if not name.startswith(_MARKS)}
+            held = {f"attribute {k}": v for k, v in held.items() if not k.startswith(_MARKS)}
             held |= {"defaults": value.__defaults__, "keyword defaults": value.__kwdefaults__}
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 if cell != types.CellType():  # else it is empty

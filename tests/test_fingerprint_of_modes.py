@@ -133,8 +133,9 @@ def test_a_value_that_also_has_attributes_counts_by_both():
 
 def test_a_functions_attributes_count():
     def schedule():
-        return schedule.rate
+        return schedule.rate * rate
 
+    rate = 5  # of the same name
     schedule.rate = 1
     before = ms.fingerprint(schedule)
     assert ms.fingerprint(schedule) == before

@@ -6,15 +6,15 @@ from functools import lru_cache
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-import modestack as ms
 from modestack._torch.dynamo import uncompiled
+from modestack._torch.hiding import without_torch_function
 from modestack.distributed._exchange import Exchange, fetch
-from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, to_local
 from modestack.distributed._shard import wrap_dim
 
 
 @uncompiled
+@without_torch_function
 def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     """This rank's shard as a plain tensor, widened along `dim` by its neighbours' edges.
 
@@ -27,10 +27,9 @@ def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     before, after = operator.index(before), operator.index(after)
     if before < 0 or after < 0:
         raise ValueError(f"a halo's widths cannot be negative: got {before} and {after}")
-    with ms.suspend(MeshMode):
-        layout = Layout.of(dtensor).plain
-        exchange, window = _plan(layout, wrap_dim(dim, len(layout.shape)), before, after)
-        return fetch(to_local(dtensor, layout), exchange, window)
+    layout = Layout.of(dtensor).plain
+    exchange, window = _plan(layout, wrap_dim(dim, len(layout.shape)), before, after)
+    return fetch(to_local(dtensor, layout), exchange, window)
 
 
 @lru_cache(maxsize=1024)

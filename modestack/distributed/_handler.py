@@ -20,6 +20,7 @@ from modestack._torch.propagation import take_parts
 from modestack._torch.stack import DeviceContext, entries
 from modestack.distributed._agreement import disagreeing, name_in_model
 from modestack.distributed._arguments import leaves, replaced
+from modestack.distributed._auto_wait import AutoWait
 from modestack.distributed._backward import BackwardRoutes, as_plain, as_replicated, in_routed_call
 from modestack.distributed._layout import Layout, from_local, to_local
 from modestack.distributed._parts import has_partials
@@ -78,14 +79,24 @@ class MeshMode(ms.Mode):
             return call.proceed()
         if _name(call.func) == "__set__":
             return self._assign(call)
-        if call.func not in _AUTOGRAD and (lowest := _lowest_other_mode()) is not None:
+        if (lowest := _lowest_other_mode()) is not None and _is_taken_below(call.func):
             return self._after_others(call, lowest)
         self._admit(call, distributed)
         if call.func in _AUTOGRAD:
             return call.proceed()
         if needs_no_routing(call):
             return self._noted(taking_plain_gradients(call.proceed()))
-        return self._noted(self.dispatch(call.func, *call.args, **call.kwargs))
+        return self._noted(self._route(call))
+
+    def _route(self, call: ms.Call) -> Any:
+        """`dispatch`, by way of `proceed`, so that descending modes get to look inside."""
+
+        @functools.wraps(call.func, assigned=["__name__"], updated=[])
+        def proceed(*args: Any, **kwargs: Any) -> Any:
+            call.args, call.kwargs = args, kwargs
+            return call.proceed()
+
+        return self.dispatch(proceed, *call.args, **call.kwargs)
 
     def dispatch(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `func`, routing every operator that it runs, now and in backward."""
@@ -167,6 +178,10 @@ class MeshMode(ms.Mode):
             )
 
 
+# Layers that may see our work on the parts. `auto_wait` even has to.
+_NEUTRAL = (MeshMode, AutoWait, DeviceContext, ms.device)
+
+
 def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]:
     """`ms.handles` for a method of a `MeshMode` that deals with DTensors.
 
@@ -198,7 +213,7 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
             self._admit(call, distributed)
             result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
             if result is NotImplemented:
-                result = self.dispatch(call.func, *call.args, **call.kwargs)
+                result = self._route(call)
             return self._noted(result)
 
         return ms.handles(*funcs)(uncompiled(handler))  # type: ignore[return-value]
@@ -209,8 +224,14 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
 def _lowest_other_mode() -> TorchFunctionMode | None:
     if all(isinstance(entry, DeviceContext) for entry in entries()):  # far quicker than `stack`
         return None
-    modes = (layer.mode for layer in ms.stack())
-    return next((m for m in modes if not isinstance(m, MeshMode | DeviceContext | ms.device)), None)
+    return next((layer.mode for layer in ms.stack() if not isinstance(layer.mode, _NEUTRAL)), None)
+
+
+def _is_taken_below(func: Callable[..., Any]) -> bool:
+    try:
+        return not all(isinstance(layer.mode, _NEUTRAL) for layer in ms.explain(func))
+    except TypeError:  # a function that `explain` does not know, which a fallback would take
+        return True
 
 
 def _reduced(tensor: DTensor) -> DTensor:

@@ -7,11 +7,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
 from modestack._torch.dynamo import uncompiled
+from modestack._torch.hiding import without_torch_function
 from modestack.distributed._handler import MeshMode
 from modestack.distributed._layout import Layout, from_local, memory_order, to_local
 
 
 @uncompiled
+@without_torch_function
 def shard(tensor: Tensor, dim: int | tuple[int | None, ...] | None) -> DTensor:
     """Keeps this rank's part of `tensor`, which is whole and the same on every rank.
 
@@ -33,12 +35,11 @@ def shard(tensor: Tensor, dim: int | tuple[int | None, ...] | None) -> DTensor:
         )
     if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
         raise ValueError(f"shard cannot move a DTensor from {tensor.device_mesh} to {mesh}")
-    with ms.suspend(MeshMode):
-        placements = [Replicate() if d is None else Shard(wrap_dim(d, tensor.ndim)) for d in dims]
-        layout = Layout.get(mesh, placements, tensor.shape, memory_order(tensor.stride()))
-        local = to_local(tensor, layout)
-        keep = local.is_meta or local.device.type == mesh.device_type
-        return from_local(local.to(local.device if keep else mesh.device_type, copy=True), layout)
+    placements = [Replicate() if d is None else Shard(wrap_dim(d, tensor.ndim)) for d in dims]
+    layout = Layout.get(mesh, placements, tensor.shape, memory_order(tensor.stride()))
+    local = to_local(tensor, layout)
+    keep = local.is_meta or local.device.type == mesh.device_type
+    return from_local(local.to(local.device if keep else mesh.device_type, copy=True), layout)
 
 
 def wrap_dim(dim: int, ndim: int) -> int:

@@ -29,6 +29,12 @@ class PlainDoubles(TorchFunctionMode):
         return result * 2 if func.__name__ in ("mean", "sum", "conv1d") else result
 
 
+class NormalisesGradients(ms.Mode):
+    @ms.handles(torch.autograd.grad)
+    def normalise(self, call):
+        return tuple(X * grad / grad.norm().item() for grad in call.proceed())
+
+
 MODES = {
     "ours": Doubles,
     "plain": PlainDoubles,
@@ -36,6 +42,9 @@ MODES = {
     "calls a handled function": lambda: Replace(
         {torch.tanh: lambda x: F.conv1d(x, WEIGHT, None, 1, 1)}
     ),
+    "descends": lambda: Replace({torch.linalg.vector_norm: lambda x, *_, **__: x.abs().amax()}),
+    "normalises gradients": NormalisesGradients,
+    "doubles copies": lambda: Replace({torch.Tensor.to: lambda x, *_, **__: x * 2}),
     "reads values": CheckFinite,
     "auto_wait": auto_wait,
 }
@@ -49,6 +58,9 @@ def work(x):
         F.mse_loss(x, x.tanh()),
         F.interpolate(x, 10, mode="linear"),
         F.conv1d(x, WEIGHT, padding=1),
+        x.norm(),
+        F.normalize(x, dim=2),
+        *torch.autograd.grad(x.square().sum(), x),
     ]
 
 
@@ -96,3 +108,17 @@ def test_the_innermost_block_decides_with_a_mode_below(ms_mesh):
     with Doubles(), on_mesh(ms_mesh), on_mesh(ms_mesh, strict=True):
         with pytest.raises(NotImplementedError, match="strict"):
             shard(X, 2).flatten(1)
+
+
+@pytest.mark.filterwarnings("ignore:on_mesh has no sharding rule")
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_a_descending_mode_reaches_into_attention(ms_mesh, where):
+    torch.manual_seed(0)
+    attention, x = torch.nn.MultiheadAttention(4, 2).double(), randn(3, 2, 4)
+    mode = Replace({F.linear: lambda *args, **kwargs: F.linear(*args, **kwargs) * 2})
+    with mode:
+        expected = attention(x, x, x)
+    with ms.use(*arrangements(ms_mesh, mode)[where]):
+        x = shard(x, 1)
+        results = attention(x, x, x)
+    assert_close([whole(result) for result in results], expected)
