@@ -69,8 +69,9 @@ class Steps:
             loss = self.model(self.shard).sum()
         loss.backward()
 
-    def times(self, *steps):
+    def times(self):
         """For each step, the slower rank's seconds in each round. A round is in a random order."""
+        steps = [self.one_process, self.limit, self.messages, self.sharded]
         seconds = torch.zeros(len(steps), 2 + PAIRS, dtype=torch.float64)
         rng = random.Random(0)
         for turn in range(2 + PAIRS):
@@ -133,23 +134,21 @@ def run(rank, rendezvous):
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     large, small = Steps(mesh, LARGE), Steps(mesh, SMALL)
-    one, limit, ours = large.times(large.one_process, large.limit, large.sharded)
-    small_one, small_limit, small_messages, small_ours = small.times(
-        small.one_process, small.limit, small.messages, small.sharded
-    )
+    one, limit, messages, ours = large.times()
+    small_one, small_limit, small_messages, small_ours = small.times()
     kept = torch.tensor(large.kept(large.sharded) / large.kept(large.one_process))
     dist.all_reduce(kept, dist.ReduceOp.MAX)
     with Traffic() as traffic:
         large.sharded()
     if rank == 0:
-        floor = median(small_messages / small_one)
         print("| Sharded on 2 ranks | Against | Ratio | Target |\n|---|---|---|---|")
         for work, against, ratio, target in [
             ("Time, 2×32×256×256", "half the width, no messages", median(ours / limit), "≤ 1.25"),
-            ("Speed-up, the same", "one process", median(one / ours), ""),
+            ("By hand, the same", "half the width, no messages", median(messages / limit), ""),
+            ("Speed-up, 2×32×256×256", "one process", median(one / ours), ""),
             ("Bytes kept for backward by a rank, the same", "one process", kept, "≤ 0.55"),
             ("Time, 2×32×16×32", "one process", median(small_ours / small_one), "≤ 3"),
-            ("Plain tensors and the same messages", "one process", floor, ""),
+            ("By hand, the same", "one process", median(small_messages / small_one), ""),
         ]:
             print(f"| {work} | {against} | {ratio:.2f} | {target} |")
         per_pixel = median(one) / math.prod(LARGE[2:])
