@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack._torch.dispatch import without_dispatch_modes
 from modestack._torch.hiding import without_torch_function
+from modestack.distributed._backward import as_plain
 from modestack.distributed._layout import Layout, dense_stride, memory_order
 
 Plan = TypeVar("Plan")
@@ -49,8 +50,9 @@ def _signature(call: ms.Call, operands: Sequence[Any], device: str) -> Hashable:
             return value
         if isinstance(value, tuple | list):
             return tuple(map(frozen, value))
-        if id(value) in map(id, operands) or isinstance(value, DTensor):
+        if id(value) in map(id, operands):
             return value.shape, value.stride(), value.dtype, value.device
+        value = as_plain(value)
         # The type counts, since torch accepts a stride of 1 and refuses one of 1.0.
         return type(value), frozen(value.tolist()) if hasattr(value, "tolist") else value
 

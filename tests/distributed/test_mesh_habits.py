@@ -187,3 +187,13 @@ def test_a_result_may_be_any_argument_of_the_next_call(ms_mesh, use):
     with on_mesh(ms_mesh):
         result = use(shard(x, 2))
     assert_close(whole(result), use(x))
+
+
+@pytest.mark.ranks(2)
+def test_a_width_that_is_a_dtensor_counts_by_its_value(ms_mesh):
+    x = randn(2, 2, 5)
+    for width in (1, 2):
+        with on_mesh(ms_mesh):
+            count = shard(torch.tensor([width, 0]), 0).sum()
+            result = F.pad(shard(x, 2), (count, count))
+        assert_close(whole(result), F.pad(x, (width, width)))
