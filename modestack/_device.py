@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from . import _quick, _traced
+from ._callsite import caller
 from ._errors import StackError
 from ._placer import pinned_to
-from ._records import Record, caller
+from ._records import Record
 from ._resolve import DeviceLike, resolve, resolve_default, with_current_index
 from ._scope import close_scope, open_scope
 from ._stack import StandIn, read, set_default

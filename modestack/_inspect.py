@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
+from ._callsite import where
 from ._descend import Descent
 from ._fused import unfused
 from ._handlers import handler_for
 from ._mode import Mode
 from ._placer import WATCHED
-from ._records import where
 from ._scope import check_invariants
 from ._selection import matches, require_selectors
 from ._spellings import arrivals

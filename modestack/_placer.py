@@ -7,8 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import _traced
+from ._callsite import Site, where
 from ._factories import RULES, Rule, place
-from ._records import Site, where
 from ._torch.bodies import body
 from ._torch.dynamo import eager, tracing
 from ._torch.stack import DeviceContext, depth, entries, pop, push, replace, scope_passed

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ._records import caller
+from ._callsite import caller
 from ._stack import Pin, StandIn
 from ._torch.stack import (
     DeviceContext,

@@ -1,14 +1,14 @@
 """What modestack knows about each thing that is on: its kind, its owner, where it was opened."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Final, Literal
 
 from torch.overrides import TorchFunctionMode
 
+from ._callsite import Site
+
 Kind = Literal["default", "device", "fused", "foreign", "suspension", "restore", "loan"]
-Site = tuple[str, int]
 
 NOTHING: Final[frozenset[Any]] = frozenset()
 
@@ -87,19 +87,3 @@ class Stray(Record):
     @value.setter
     def value(self, mode: Any) -> None:
         self._mode = weakref.ref(mode)
-
-
-def caller() -> Site:
-    """The user's line that is opening a scope."""
-    frame = sys._getframe(2)
-    while frame.f_back is not None and (
-        frame.f_code.co_name == "__enter__"
-        or frame.f_globals.get("__package__") == "modestack"
-        or frame.f_globals.get("__name__") in ("contextlib", "torch")
-    ):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def where(site: Site | None) -> str | None:
-    return None if site is None else f"{site[0]}:{site[1]}"

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from ._callsite import caller, where
 from ._errors import StackError
-from ._records import Kind, Record, Stray, caller, where
+from ._records import Kind, Record, Stray
 from ._stack import Pin, State, add, read, undo, write
 from ._torch.stack import in_handler
 

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ._records import NOTHING, Record, caller
+from ._callsite import caller
+from ._records import NOTHING, Record
 from ._scope import close_scope
 from ._stack import read, write
 from ._torch.dynamo import break_graph, eager, tracing

@@ -14,9 +14,10 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from . import _traced
+from ._callsite import caller
 from ._fused import Fused
 from ._placer import Placer
-from ._records import NOTHING, Record, Stray, caller
+from ._records import NOTHING, Record, Stray
 from ._torch.dynamo import eager
 from ._torch.stack import (
     DeviceContext,

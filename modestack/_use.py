@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
+from ._callsite import Site, caller
 from ._device import device
 from ._fused import unfused
-from ._records import NOTHING, Record, Site, Stray, caller
+from ._records import NOTHING, Record, Stray
 from ._scope import leaving, report
 from ._selection import Selector, matches, require_selectors
 from ._stack import State, read, write

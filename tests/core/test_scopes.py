@@ -309,3 +309,10 @@ def test_a_device_scope_can_be_suspended():
         for selector in (scope, ms.device, ms.stack()[0].mode):
             with ms.suspend(selector):
                 assert lands_on() == "cpu"
+
+
+def test_enable_and_decorators_name_the_users_file():
+    handle = ms.enable(Idle())
+    layers = ms.use(Idle())(ms.device("meta")(ms.stack))()
+    handle.remove()
+    assert [layer.opened_at.rpartition(":")[0] for layer in layers] == [__file__] * 3
