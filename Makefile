@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV := .venv$(if $(filter $(PINNED),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
 # The simulated accelerator takes over torch.accelerator for good, so it gets its own process.
-SIM := tests/sim tests/testing/test_declared_capabilities.py --modestack-device=sim
+SIM := --modestack-device=sim
 BENCHMARKS := dispatch fingerprint overlap sharded decoding building
 
 .PHONY: demo test test-full lint bench
@@ -15,16 +15,17 @@ demo: $(VENV)/package
 
 test: lint
 	$(BIN)/python -m pytest -q
-	$(BIN)/python -m pytest -q $(SIM)
+	$(BIN)/python -m pytest -q $(SIM) -m "on_device and not slow" --ignore tests/distributed
 
 test-full: test
 	$(BIN)/python -m pytest -q -m slow
-	$(BIN)/python -m pytest -q -m slow $(SIM)
+	$(BIN)/python -m pytest -q $(SIM) -m "on_device and slow" --ignore tests/distributed
 
 # Annotations differ between releases of torch, so types are checked against the pinned one.
 lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 ifeq ($(TORCH),$(PINNED))
 	PYTHONPATH=stubs $(BIN)/mypy --strict
 endif

@@ -2,28 +2,28 @@
 
 Imports point one way:
 
-    modes, distributed, testing    use only the names below, and _torch
-    the core (_*.py)               scopes -> _stack -> dispatch (_fused, _call, _placer)
+    modes, distributed, testing    reach the core only through the names below
+    the core                       _patches -> _scopes -> _carry -> _stack -> _dispatch
     _torch                         the only place that names torch's private API
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _workers  # noqa: F401  (hooks the start of DataLoader workers)
-from ._cache import cache_by_layout
-from ._call import Call
-from ._checkpoint import checkpoint
-from ._device import device, get_default_device, set_default_device
-from ._errors import StackError
-from ._fingerprint import fingerprint
-from ._inspect import Layer, check, explain, find, stack
-from ._install import install, uninstall
-from ._mode import Mode, handles
-from ._snapshot import Snapshot, snapshot
-from ._suspend import suspend, suspend_all
-from ._use import enable, use
-from ._wrapping import isolated
+from modestack._carry.checkpoint import checkpoint
+from modestack._carry.decorators import isolated
+from modestack._carry.snapshot import Snapshot, snapshot
+from modestack._dispatch.call import Call
+from modestack._errors import StackError
+from modestack._fingerprint.cache import cache_by_layout
+from modestack._fingerprint.fingerprint import fingerprint
+from modestack._patches import dataloader_workers as _hooks_workers  # noqa: F401
+from modestack._patches.install import install, uninstall
+from modestack._scopes.device import device, get_default_device, set_default_device
+from modestack._scopes.introspection import Layer, check, explain, find, stack
+from modestack._scopes.mode import Mode, handles
+from modestack._scopes.suspend import suspend, suspend_all
+from modestack._scopes.use import enable, use
 
 __all__ = [
     "Call",
@@ -53,9 +53,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import distributed as distributed
-    from . import modes as modes
-    from . import testing as testing
+    from modestack import distributed as distributed
+    from modestack import modes as modes
+    from modestack import testing as testing
 else:
 
     def __getattr__(name: str) -> Any:

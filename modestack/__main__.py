@@ -1,6 +1,6 @@
 """`python -m modestack`."""
 
-from ._cli import main
+from modestack._cli.commands import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

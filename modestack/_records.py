@@ -6,7 +6,7 @@ from typing import Any, Final, Literal
 
 from torch.overrides import TorchFunctionMode
 
-from ._callsite import Site
+from modestack._callsite import Site
 
 Kind = Literal["default", "device", "fused", "foreign", "suspension", "restore", "loan"]
 

@@ -1,9 +1,41 @@
+import pytest
 import torch
 
+import modestack as ms
+
 pytest_plugins = ["modestack.testing.plugin", "pytester"]
+pytest.register_assert_rewrite("helpers")
 
 
 def pytest_ignore_collect(collection_path):
-    """tests/sim needs an accelerator: a real one, or `--modestack-device=sim`."""
-    if collection_path.match("tests/sim/test_*.py") and not torch.accelerator.is_available():
+    """Some tests need an accelerator: a real one, or `--modestack-device=sim`."""
+    if collection_path.match("accelerator/test_*.py") and not torch.accelerator.is_available():
         return True
+    if collection_path.match("tests/sim/test_*.py") and not hasattr(torch, "sim"):
+        return True
+
+
+def pytest_itemcollected(item):
+    """Marks the tests that are worth running again on another device."""
+    if {"ms_device", "ms_mesh"} & set(item.fixturenames) or item.path.parent.name == "sim":
+        item.add_marker("on_device")
+
+
+@pytest.fixture(autouse=True)
+def _no_default_left():
+    yield
+    ms.set_default_device(None)
+
+
+@pytest.fixture
+def installed():
+    ms.install()
+    yield
+    ms.uninstall()
+
+
+@pytest.fixture(params=["plain", "installed"])
+def either(request):
+    """Runs the test without `install()` and with it."""
+    if request.param == "installed":
+        request.getfixturevalue("installed")

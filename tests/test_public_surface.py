@@ -1,4 +1,4 @@
-"""The public names and signatures, which are promised for good, and which way imports point."""
+"""The public names and signatures, which are promised for good."""
 
 import ast
 import inspect
@@ -94,30 +94,17 @@ def test_the_reference_has_every_name(module):
 
 
 def imports(path):
-    package = path.relative_to(ROOT).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = [*package[: len(package) - node.level + 1]] if node.level else []
-            base += [node.module] if node.module else []
-            yield from (".".join([*base, alias.name]) for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
-    wrong = []
-    for path in (ROOT / "modestack").rglob("*.py"):
-        area = path.relative_to(ROOT / "modestack").parts[0]
-        for name in imports(path):
-            top, *rest = name.split(".")
-            if top == "torch" and area != "_torch":
-                allowed = not any(part.startswith("_") for part in rest)
-            elif top == "modestack" and rest and not area.endswith(".py"):
-                public = area != "_torch" and not any(part.startswith("_") for part in rest)
-                allowed = public or rest[0] in (area, "_torch")
-            elif top == "modestack" and rest and area not in ("__init__.py", "_cli.py"):
-                allowed = rest[0].startswith("_")
-            else:
-                allowed = True
-            wrong += [] if allowed else [f"{path.name}: {name}"]
-    assert wrong == []
+def test_only_one_folder_imports_torchs_private_names():
+    """import-linter sees other packages only as wholes, so it cannot hold this rule."""
+    paths = [path for path in (ROOT / "modestack").rglob("*.py") if "_torch" not in path.parts]
+    names = [(path.name, name) for path in paths for name in imports(path)]
+    assert [
+        (file, name) for file, name in names if name.startswith("torch.") and "._" in name
+    ] == []

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from modestack._torch import private_names, require_in_source
 from modestack._torch.data_access import tensors_in
+from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import eager
-from modestack._torch.hiding import no_torch_function
 
 with private_names():
     from torch._C import (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
-from modestack._torch.hiding import no_torch_function, unseen
+from modestack._torch.disable import no_torch_function, unseen
 
 with private_names():
     from torch._C import _SchemaInfo, _set_conj, _set_neg

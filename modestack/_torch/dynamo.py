@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling as tracing
 
-from . import private_names, require_in_source
+from modestack._torch import private_names, require_in_source
 
 with private_names():
     from torch._C._dynamo.eval_frame import (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import private_names
+from modestack._torch import private_names
 
 with private_names():
     from torch._C import TensorBase, _dispatch_has_kernel

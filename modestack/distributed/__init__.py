@@ -1,7 +1,7 @@
 """DTensor and collectives, as modes."""
 
-from modestack.distributed._auto_wait import auto_wait
-from modestack.distributed._comm_tensor import CommTensor
+from modestack.distributed._async.auto_wait import auto_wait
+from modestack.distributed._async.comm_tensor import CommTensor
 from modestack.distributed._halo import halo
 from modestack.distributed._on_mesh import on_mesh
 from modestack.distributed._shard import shard

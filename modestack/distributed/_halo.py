@@ -6,11 +6,11 @@ from functools import lru_cache
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import uncompiled
-from modestack._torch.hiding import without_torch_function
-from modestack.distributed._exchange import Exchange, fetch
-from modestack.distributed._layout import Layout, to_local
+from modestack.distributed._base.layout import Layout, to_local
 from modestack.distributed._shard import wrap_dim
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch
 
 
 @uncompiled

@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import modestack as ms
-from modestack.distributed._arguments import replaced
-from modestack.distributed._backward import as_plain
-from modestack.distributed._convolution import Convolution
-from modestack.distributed._handler import handles_shards
-from modestack.distributed._linear import Linear
-from modestack.distributed._losses import Losses
-from modestack.distributed._norms import Norms
-from modestack.distributed._padding import Padding
-from modestack.distributed._pooling import Pooling
-from modestack.distributed._reductions import Reductions
-from modestack.distributed._upsampling import Upsampling
+from modestack.distributed._base.trees import replaced
+from modestack.distributed._fallback.backward import as_plain
+from modestack.distributed._ops.convolution import Convolution
+from modestack.distributed._ops.linear import Linear
+from modestack.distributed._ops.losses import Losses
+from modestack.distributed._ops.mesh_mode import handles_shards
+from modestack.distributed._ops.norms import Norms
+from modestack.distributed._ops.padding import Padding
+from modestack.distributed._ops.pooling import Pooling
+from modestack.distributed._ops.reductions import Reductions
+from modestack.distributed._ops.upsampling import Upsampling
 
 
 class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, Upsampling):

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
+from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import uncompiled
-from modestack._torch.hiding import without_torch_function
-from modestack.distributed._handler import MeshMode
-from modestack.distributed._layout import Layout, from_local, memory_order, to_local
+from modestack.distributed._base.layout import Layout, from_local, memory_order, to_local
+from modestack.distributed._ops.mesh_mode import MeshMode
 
 
 @uncompiled

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import modestack as ms
+from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, tracing
-from modestack._torch.hiding import no_torch_function
-from modestack._torch.peeking import has_values
-from modestack.modes._describe import is_attribute, leaves, name_of, users_line
+from modestack._torch.has_values import has_values
+from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
 
 
 class CheckFinite(ms.Mode):

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import modestack as ms
 from modestack._torch.dynamo import constant
-from modestack.modes._describe import inside
+from modestack.modes._call_info import inside
 
 _hooks: list[RemovableHandle] = []
 

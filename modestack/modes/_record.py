@@ -14,10 +14,10 @@ from typing import Any
 from torch import Tensor
 
 import modestack as ms
+from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, tracing
-from modestack._torch.hiding import no_torch_function
-from modestack._torch.peeking import jit_tracing
-from modestack.modes._describe import is_attribute, leaves, name_of, users_line
+from modestack._torch.has_values import jit_tracing
+from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
 _OPERANDS = 8  # tensors of one call whose shapes are kept

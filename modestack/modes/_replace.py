@@ -6,7 +6,7 @@ from typing import Any
 
 import modestack as ms
 from modestack._torch.dynamo import precomputed
-from modestack.modes._describe import name_of
+from modestack.modes._call_info import name_of
 
 
 class Replace(ms.Mode):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import init
 
 import modestack as ms
-from modestack.modes._describe import caller, inside
+from modestack.modes._call_info import caller, inside
 
 # These do more than draw, and never show themselves to a mode. `trunc_normal_` even redraws until
 # its values are in range, so it would loop for ever if only its draws were skipped.

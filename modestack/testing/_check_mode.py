@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import modestack as ms
-from modestack._torch.dispatch import TorchDispatchMode
-from modestack._torch.hiding import no_torch_function, torch_function_again
-from modestack._torch.stack import DeviceContext, ThreadState, entries, modes_apply, push
-from modestack.testing._probes import COMMON, Probe, function_of, operands, probes, same
+from modestack._torch.disable import no_torch_function, torch_function_again
+from modestack._torch.dispatch_modes import TorchDispatchMode
+from modestack._torch.function_modes import DeviceContext, ThreadState, entries, modes_apply, push
+from modestack.testing._sample_calls import COMMON, Probe, function_of, operands, probes, same
 
 MakeMode = Callable[[], TorchFunctionMode]
 

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 import modestack as ms
-from modestack._torch.dispatch import dispatch_modes
-from modestack._torch.stack import DeviceContext, ThreadState
+from modestack._torch.dispatch_modes import dispatch_modes
+from modestack._torch.function_modes import DeviceContext, ThreadState
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ import pytest
 import torch
 from _pytest.skipping import xfailed_key
 
-from modestack.testing import _capabilities, _devices, _ranks, _unittest
+from modestack.testing import _capabilities, _devices, _unittest
+from modestack.testing._ranks.marker import MESH, Pools, Ranks, wanted_by
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 pytest_plugins = ["modestack.testing._leaks"]
 
-_POOLS = pytest.StashKey[_ranks.Pools]()
+_POOLS = pytest.StashKey[Pools]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,7 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "requires_capability(*names): skip unless the test's device supports them all",
     ):
         config.addinivalue_line("markers", marker)
-    config.stash[_POOLS] = pools = _ranks.Pools()
+    config.stash[_POOLS] = pools = Pools()
     config.add_cleanup(pools.close)
     if "sim" in config.option.modestack_device:
         try:
@@ -77,10 +78,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 # The order is pytest's default: after skip marks, and before the runner sets anything up.
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    ranks = _ranks.wanted_by(item)
+    ranks = wanted_by(item)
     device_type = _device_type_for(item, ranks)
     _capabilities.device_under_test = device_type
-    if _ranks.MESH in item.config.stash:  # we are a rank: the parent has done the rest
+    if MESH in item.config.stash:  # we are a rank: the parent has done the rest
         return
     _admit(item, device_type, on_ranks=ranks is not None)
     if ranks:
@@ -93,7 +94,7 @@ def pytest_runtest_teardown() -> None:
     _capabilities.device_under_test = None
 
 
-def _device_type_for(item: pytest.Item, ranks: _ranks.Ranks | None) -> str:
+def _device_type_for(item: pytest.Item, ranks: Ranks | None) -> str:
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "ms_device" in params:
         return torch.device(params["ms_device"]).type
@@ -136,6 +137,6 @@ def ms_device(request: pytest.FixtureRequest) -> torch.device:
 @pytest.fixture(scope="session")
 def ms_mesh(pytestconfig: pytest.Config) -> "DeviceMesh":
     """A one-dimensional mesh over the processes of a test marked ``ranks(n)``."""
-    if _ranks.MESH not in pytestconfig.stash:
+    if MESH not in pytestconfig.stash:
         pytest.fail("ms_mesh needs @pytest.mark.ranks(n) on the test", pytrace=False)
-    return pytestconfig.stash[_ranks.MESH]
+    return pytestconfig.stash[MESH]

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from one_process import compare, randn, randomized, whole
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
-from modestack.distributed import _router, on_mesh, shard
+from helpers.one_process import compare, randn, randomized, whole
+from modestack.distributed import on_mesh, shard
+from modestack.distributed._fallback import dispatch_mode
 
 pytestmark = pytest.mark.ranks(3)
 X = randn(2, 4, 6, 11)
@@ -155,7 +156,7 @@ def test_writing_shards_into_a_plain_tensor_warns_once_or_raises(ms_mesh, monkey
         return torch.zeros_like(X).add_(x)
 
     name = "add_"
-    monkeypatch.setattr(_router, "_warned", set())
+    monkeypatch.setattr(dispatch_mode, "_warned", set())
     with on_mesh(ms_mesh), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x = shard(X, -1)

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 import pytest
 import torch
 import torch.nn.functional as F
-from one_process import randn, whole
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import modestack as ms
+from helpers.one_process import randn, whole
 from modestack.distributed import auto_wait, on_mesh, shard
 from modestack.modes import CheckFinite, Replace
 

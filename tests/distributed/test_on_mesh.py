@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from one_process import compare, grid_of, randn, randomized, whole
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
+from helpers.one_process import compare, grid_of, randn, randomized, whole
 from modestack.distributed import on_mesh, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:on_mesh has no sharding rule")

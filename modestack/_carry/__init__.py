@@ -1,0 +1,4 @@
+"""Taking scopes to threads, tasks, generators and checkpoints.
+
+It may use `_stack` and what that uses.
+"""

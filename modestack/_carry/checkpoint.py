@@ -1,0 +1,101 @@
+"""Activation checkpointing that recomputes under the forward's stack."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, TypeVar
+
+import torch.utils.checkpoint
+
+from modestack._carry.snapshot import Restore, frozen
+from modestack._records import Record
+from modestack._stack.state import read
+from modestack._torch.dispatch_modes import TorchDispatchMode, recompute_scopes
+from modestack._torch.dynamo import eager_frame, tracing
+from modestack._torch.function_modes import entries, replace
+
+_T = TypeVar("_T")
+_Context = AbstractContextManager[Any]
+
+
+@eager_frame
+def checkpoint(
+    function: Callable[..., _T], /, *args: Any, use_reentrant: bool = False, **kwargs: Any
+) -> _T:
+    """`torch.utils.checkpoint.checkpoint`, with the recompute under the stack that is on now.
+
+    Torch recomputes with no modes, which gives wrong gradients if one of them changes results.
+    """
+    if tracing():
+        carried = _traced(function)
+    else:
+        recompute = Recompute()
+        carried = recompute.carry(function, after_forward=True)
+        if "context_fn" in kwargs and not use_reentrant:
+            contexts = kwargs["context_fn"]
+            kwargs["context_fn"] = lambda: recompute.watch_second(*contexts())
+    result: _T = torch.utils.checkpoint.checkpoint(
+        carried, *args, use_reentrant=use_reentrant, **kwargs
+    )
+    return result
+
+
+class Recompute:
+    """The stack for a recompute: the present one, and on top what `context_fn` opens for it."""
+
+    def __init__(self) -> None:
+        self._forward = frozen(read().active())
+        self._opened: tuple[Record, ...] = ()
+        self._scopes = recompute_scopes()
+
+    def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
+        """`function` under that stack. With `after_forward`, the first call is left as it is."""
+
+        @eager_frame
+        def carried(*args: Any, **kwargs: Any) -> _T:
+            nonlocal after_forward
+            if after_forward:
+                after_forward = False
+                return function(*args, **kwargs)
+            with Restore(self._forward + self._opened), ExitStack() as scopes:
+                for scope in self._scopes:
+                    scopes.enter_context(scope())
+                return function(*args, **kwargs)
+
+        return carried
+
+    def watch(self, context: _Context) -> _Context:
+        # Torch looks at what selective checkpointing gives it, and those open no function mode.
+        return context if isinstance(context, TorchDispatchMode) else _Watched(context, self)
+
+    def watch_second(self, forward: _Context, recompute: _Context) -> tuple[_Context, _Context]:
+        return forward, self.watch(recompute)
+
+
+class _Watched:
+    def __init__(self, context: _Context, recompute: Recompute) -> None:
+        self._context = context
+        self._recompute = recompute
+
+    def __enter__(self) -> None:
+        before = read().records
+        self._context.__enter__()
+        self._recompute._opened = frozen(r for r in read().active() if r not in before)
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
+
+
+def _traced(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Dynamo traces the body once, for forward and recompute alike, after popping every mode."""
+    stack = entries()
+    replace(stack)  # the body may change the stack only if this frame already has
+
+    def carried(*args: Any, **kwargs: Any) -> _T:
+        found = entries()
+        replace(stack)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            replace(found)
+
+    return carried

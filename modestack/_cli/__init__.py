@@ -1,0 +1,5 @@
+"""The `modestack` command. It may use the core and `testing`."""
+
+from modestack._cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,137 @@
+"""Where a call's result goes under a default device: one rule for each function that needs one.
+
+A rule runs in the pin's place, so torch calls that it makes get no default. Dynamo traces rules.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from modestack._devices.generators import DRAW_RULES, draw_new, refuses, sample
+from modestack._torch.cpu_only import called_for_bookkeeping, pack_padded_sequence
+from modestack._torch.dynamo import tracing
+
+Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
+
+_CPU = torch.device("cpu")
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def place(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The result goes to the default device, unless the call says where it lives."""
+    if kwargs.get("device") is not None or kwargs.get("pin_memory"):
+        return func(*args, **kwargs)
+    if kwargs.get("out") is not None:
+        return sample(func, device, args, kwargs)
+    if "generator" in kwargs:
+        generator = kwargs["generator"]
+        if isinstance(generator, torch.Generator) and refuses(device, generator):
+            return draw_new(func, device, args, kwargs)
+    if "device" in kwargs:
+        return func(*args, **{**kwargs, "device": device})
+    # Cheapest first: reading `device.type` takes as long as looking for the caller.
+    if device != _CPU and not tracing() and called_for_bookkeeping() and is_accelerator(device):
+        device = _CPU
+    return func(*args, **kwargs, device=device)
+
+
+def _place_data(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """As `place`, for functions that are given their data. Some data cannot be moved."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return func(*args, **kwargs)
+    if kwargs.get("copy") is False:
+        return func(*args, **kwargs)
+    return place(func, device, args, kwargs)
+
+
+def _place_normal(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Only the form with a size is a factory. The others follow their tensors."""
+    if len(args) == 3 or "size" in kwargs:
+        return place(func, device, args, kwargs)
+    return sample(func, device, args, kwargs)
+
+
+def _fetch_sizes(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """For functions that read sizes from a tensor, and refuse one that is not on the host."""
+
+    def fetch(value: Any) -> Any:
+        on_default = isinstance(value, torch.Tensor) and value.device.type == device.type
+        return value.cpu() if on_default and is_accelerator(device) else value
+
+    args = (*args[:1], *map(fetch, args[1:]))
+    return func(*args, **{k: v if k == "input" else fetch(v) for k, v in kwargs.items()})
+
+
+def _pin_unless_delivered(
+    func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Pinning speeds a tensor's way to the device. One that the default put there has arrived."""
+    if is_accelerator(device) and args[0].device.type == device.type:
+        return args[0]
+    return func(*args, **kwargs)
+
+
+_FROM_NOTHING = (
+    torch.arange,
+    torch.bartlett_window,
+    torch.blackman_window,
+    torch.empty,
+    torch.empty_permuted,
+    torch.empty_quantized,
+    torch.empty_strided,
+    torch.eye,
+    torch.fft.fftfreq,
+    torch.fft.rfftfreq,
+    torch.full,
+    torch.hamming_window,
+    torch.hann_window,
+    torch.kaiser_window,
+    torch.linspace,
+    torch.logspace,
+    torch.ones,
+    torch.rand,
+    torch.randint,
+    torch.randn,
+    torch.randperm,
+    torch.range,
+    torch.scalar_tensor,
+    torch.tril_indices,
+    torch.triu_indices,
+    torch.zeros,
+)
+_FROM_DATA = (
+    torch.as_tensor,
+    torch.asarray,
+    torch.nested.nested_tensor,
+    torch.sparse_bsc_tensor,
+    torch.sparse_bsr_tensor,
+    torch.sparse_compressed_tensor,
+    torch.sparse_coo_tensor,
+    torch.sparse_csc_tensor,
+    torch.sparse_csr_tensor,
+    torch.tensor,
+)
+
+RULES: dict[Callable[..., Any], Rule] = {
+    **dict.fromkeys(_FROM_NOTHING, place),
+    **dict.fromkeys(_FROM_DATA, _place_data),
+    torch.normal: _place_normal,
+    **DRAW_RULES,
+    pack_padded_sequence: _fetch_sizes,
+    torch.tensor_split: _fetch_sizes,
+    torch.Tensor.tensor_split: _fetch_sizes,
+    torch.Tensor.pin_memory: _pin_unless_delivered,
+}

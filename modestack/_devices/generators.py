@@ -1,0 +1,119 @@
+"""Calls with a `generator=` that lives elsewhere: draw where it lives, then deliver.
+
+torch refuses such a call, so these rules change no call that works without them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import init
+
+from modestack._torch.cpu_only import PRIVATE_SAMPLERS
+
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+def refuses(device: torch.device, generator: torch.Generator) -> bool:
+    """torch compares types only, and draws nothing for meta."""
+    return device.type != generator.device.type and device.type != "meta"
+
+
+def draw_new(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+    """For a function that takes `device=`, and whose result is due on `device`."""
+    drawn = func(*args, **{**kwargs, "device": kwargs["generator"].device})
+    if drawn.requires_grad:  # a factory's result is a leaf
+        return drawn.detach().to(device).requires_grad_()
+    return drawn.to(device)
+
+
+def _stranded(args: Args, kwargs: Kwargs) -> tuple[torch.device, Tensor] | None:
+    """The generator's device and the first tensor that would refuse it, if there is one."""
+    generator = kwargs.get("generator", args[-1] if len(args) > 1 else None)  # it always comes last
+    if generator is None or not isinstance(generator, torch.Generator):
+        return None
+    if kwargs.get("device") is None:
+        for tensor in (*args, *kwargs.values()):
+            if isinstance(tensor, Tensor) and refuses(tensor.device, generator):
+                return generator.device, tensor
+    return None
+
+
+def _call_on(
+    home: torch.device, func: Function, args: Args, kwargs: Kwargs, unread: int | str | None
+) -> Any:
+    """Calls `func` with its tensors on `home`. The argument `unread` needs no values there."""
+
+    def move(key: int | str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if key == unread:  # the same strides, because they decide which number lands where
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=home)
+        return value.to(home)
+
+    moved = [move(index, value) for index, value in enumerate(args)]
+    return func(*moved, **{name: move(name, value) for name, value in kwargs.items()})
+
+
+def sample(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+    """For a function whose result lives with its tensors, or in `out`."""
+    stranded = _stranded(args, kwargs)
+    if stranded is None:
+        return func(*args, **kwargs)
+    home, tensor = stranded
+    out = kwargs.get("out")
+    drawn = _call_on(home, func, args, kwargs, unread="out")
+    return drawn.to(tensor.device) if out is None else out.resize_(drawn.shape).copy_(drawn)
+
+
+def _sample_like(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+    stranded = _stranded(args, kwargs)
+    if stranded is None:
+        return func(*args, **kwargs)
+    return draw_new(func, stranded[1].device, args, kwargs)
+
+
+def _fill(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+    stranded = _stranded(args, kwargs)
+    if stranded is None:
+        return func(*args, **kwargs)
+    target = args[0] if args else kwargs["tensor" if "tensor" in kwargs else "input"]
+    unread = None if func is torch.rrelu_ else 0 if args else "tensor"
+    drawn = _call_on(stranded[0], func, args, kwargs, unread)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and func not in _INITIALISERS):
+        return target.copy_(drawn)
+
+
+# These reach a mode themselves, and hide the fill inside them. The others do not.
+_INITIALISERS = (init.kaiming_uniform_, init.normal_, init.uniform_)
+_FILLS = (
+    Tensor.bernoulli_,
+    Tensor.cauchy_,
+    Tensor.exponential_,
+    Tensor.geometric_,
+    Tensor.log_normal_,
+    Tensor.normal_,
+    Tensor.random_,
+    Tensor.uniform_,
+    torch.rrelu_,
+    *_INITIALISERS,
+)
+_SAMPLERS = (
+    Tensor.bernoulli,
+    Tensor.multinomial,
+    torch.bernoulli,
+    torch.binomial,
+    torch.multinomial,
+    torch.poisson,
+    torch.rrelu,
+    *PRIVATE_SAMPLERS,
+)
+
+DRAW_RULES: dict[Any, Callable[[Function, torch.device, Args, Kwargs], Any]] = {
+    **dict.fromkeys(_FILLS, _fill),
+    **dict.fromkeys(_SAMPLERS, sample),
+    **dict.fromkeys((torch.rand_like, torch.randint_like, torch.randn_like), _sample_like),
+}

@@ -1,0 +1,147 @@
+"""What a handler is given."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from modestack._dispatch import under_compile
+from modestack._dispatch.device_mode import pass_on
+from modestack._functions.arguments import Shape, locate, outline, translated
+from modestack._functions.variants import describe
+from modestack._torch.dynamo import tracing
+from modestack._torch.function_modes import modes_apply, pop, push
+
+if TYPE_CHECKING:
+    from modestack._dispatch.mode_group import Fused
+
+
+class Call:
+    """One call of a torch function: `func`, `args` and `kwargs` are as the caller wrote them.
+
+    Names are those of the function given to `@handles`, whichever spelling was called. In
+    `fallback` they are those of `func`.
+    """
+
+    __slots__ = ("_below", "_handled", "args", "func", "kwargs")
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        handled: Callable[..., Any],
+        below: "Fused | None",
+    ) -> None:
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+        self._handled = handled
+        self._below = below
+
+    def __repr__(self) -> str:
+        shown = [type(a).__name__ for a in self.args] + [f"{k}=..." for k in self.kwargs]
+        return f"Call({describe(self.func)}({', '.join(shown)}))"
+
+    def __getitem__(self, name: str) -> Any:
+        """The argument of this name, or its default. None if this overload has neither."""
+        how, where, default, dialect, _ = locate(self._handled, self.func, self._shape(), name)
+        if how == "unset" or how == "absent":
+            return default.copy() if isinstance(default, (list, dict)) else default
+        value = self._fetch(how, where)
+        if _counts_from_end(name, value, dialect):
+            return value + len(self["weight"])
+        return translated(value, dialect)
+
+    def proceed(self, /, **changes: Any) -> Any:
+        """Passes the call on to the layers below, with these arguments changed."""
+        if changes:
+            return self._changed(changes).proceed()
+        below = self._below
+        if below is None or not modes_apply():
+            return (under_compile.call if tracing() else pass_on)(self.func, self.args, self.kwargs)
+        top = pop()
+        if top is not below:  # the handler has opened a scope of its own
+            push(top)
+            return self.func(*self.args, **self.kwargs)
+        try:
+            return below.dispatch(self.func, self.args, self.kwargs)
+        finally:
+            push(top)
+
+    def redirect(self, function: Callable[..., Any]) -> Any:
+        """Calls `function` instead, as if it were the function given to `@handles`."""
+        if self.func == self._handled:  # property getters are equal, never identical
+            return function(*self.args, **self.kwargs)
+        args, kwargs, extra = self._as_handled({})
+        if extra == ["inplace"]:  # autograd may need the input as it was
+            return args[0].copy_(function(args[0].clone(), *args[1:], **kwargs))
+        self._refuse(extra)
+        return function(*args, **kwargs)
+
+    def _shape(self) -> Shape:
+        kwargs = self.kwargs
+        types = tuple([type(value) for value in self.args])
+        if not kwargs:
+            return types, (), ()
+        return types, tuple(kwargs), tuple([type(value) for value in kwargs.values()])
+
+    def _fetch(self, how: str, where: Any) -> Any:
+        if how == "at":
+            return self.args[where]
+        if how == "keyword":
+            return self.kwargs[where]
+        if how == "from":
+            return tuple(self.args[where:])
+        return {keyword: self.kwargs[keyword] for keyword in where}
+
+    def _changed(self, changes: dict[str, Any]) -> "Call":
+        args, kwargs, shape = list(self.args), dict(self.kwargs), self._shape()
+        for name, value in changes.items():
+            how, where, default, _, dialect = locate(self._handled, self.func, shape, name)
+            if _counts_from_end(name, value, dialect):
+                value += len(changes["weight"] if "weight" in changes else self["weight"])
+            value = translated(value, dialect)
+            if how == "at":
+                args[where] = value
+            elif how == "from":
+                args[where:] = value if isinstance(value, (list, tuple)) and value else [value]
+            elif how == "others":
+                kwargs = {**{k: v for k, v in kwargs.items() if k not in where}, **value}
+            elif how == "keyword":
+                kwargs[where] = value
+            elif _is_default(value, default):
+                continue
+            elif how == "unset":
+                kwargs[where] = value
+            else:  # this spelling cannot say it, but the handled function can
+                new_args, new_kwargs, extra = self._as_handled(changes)
+                self._refuse(extra)
+                return Call(self._handled, new_args, new_kwargs, self._handled, self._below)
+        return Call(self.func, tuple(args), kwargs, self._handled, self._below)
+
+    def _as_handled(
+        self, changes: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], list[str]]:
+        """The arguments for the handled function, and the keys of those that it cannot take."""
+        names = tuple(changes)
+        positional, keywords, extra = outline(self._handled, self.func, self._shape(), names)
+        args = tuple([changes[n] if n in changes else self[n] for n in positional])
+        kwargs = {n: changes[n] if n in changes else self[n] for n in keywords}
+        lost = [key for at, default, key in extra if not _is_default(self._fetch(*at), default)]
+        return args, kwargs, lost
+
+    def _refuse(self, extra: list[str]) -> None:
+        if extra:
+            raise ValueError(
+                f"this call of {describe(self.func)} cannot be made as one of "
+                f"{describe(self._handled)}, which has no argument {', '.join(extra)}. "
+                f"Handle {describe(self.func)} instead."
+            )
+
+
+def _counts_from_end(name: str, value: Any, dialect: Any) -> bool:
+    """`F.embedding` takes a negative `padding_idx`. To the operator, -1 means none."""
+    return name == "padding_idx" and (None, -1) in dialect and value is not None and value < 0
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is type(default) and value == default)

@@ -1,0 +1,92 @@
+"""Letting a mode see the calls inside one of torch's Python functions.
+
+The layers below must see the outer call first, and nothing of the inside. So a descending mode puts
+a `Descent` at the bottom, just above the pin, as it passes the call on. If the call gets that far,
+the `Descent` runs the function's body under the pin and the descending modes alone.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from modestack._dispatch import under_compile
+from modestack._dispatch.call import Call
+from modestack._dispatch.device_mode import BACKWARD, enter
+from modestack._torch.dynamo import eager
+from modestack._torch.function_bodies import body
+from modestack._torch.function_modes import DeviceContext, depth, entries, entry_at, replace
+
+
+def can_descend(func: object) -> bool:
+    return func not in BACKWARD and body(func) is not None
+
+
+class Descent(TorchFunctionMode):
+    def __init__(self, func: Callable[..., Any], modes: list[TorchFunctionMode]) -> None:
+        self.func = func
+        self.modes = modes
+
+    @eager
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func is not self.func:  # a call that someone else's mode makes on the way
+            return under_compile.call(func, args, kwargs or {})
+        stack = entries()
+        devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
+        replace([*stack, self])
+        try:
+            return enter(func, types, args, kwargs or {}, [*devices, *self.modes])
+        finally:
+            replace(stack)
+
+
+class _Descending(Call):
+    """A call that puts a `Descent` in place as it proceeds, so that a handler's others miss it."""
+
+    __slots__ = ("_modes",)
+    _modes: list[TorchFunctionMode]
+
+    def proceed(self, /, **changes: Any) -> Any:
+        descent = Descent(self.func, self._modes)
+        _insert(descent)
+        try:
+            return Call.proceed(self, **changes)
+        finally:
+            _remove(descent)
+
+
+def _slot() -> int:
+    return 1 if depth() and isinstance(entry_at(0), DeviceContext) else 0
+
+
+def _insert(descent: Descent) -> None:
+    stack, slot = entries(), _slot()
+    replace([*stack[:slot], descent, *stack[slot:]])
+
+
+def _remove(descent: Descent) -> None:
+    replace([entry for entry in entries() if entry is not descent])
+
+
+def handle(handler: Callable[[Call], Any], descending: list[TorchFunctionMode], call: Call) -> Any:
+    """Runs `handler` for a call that `descending`, and any such modes above, will look into."""
+    slot = _slot()
+    entry = entry_at(slot) if slot < depth() else None
+    above = entry if isinstance(entry, Descent) and entry.func is call.func else None
+    if above is None and not descending:
+        return handler(call)
+    call = _Descending(call.func, call.args, call.kwargs, call._handled, call._below)
+    call._modes = descending if above is None else [*descending, *above.modes]
+    if above is None:
+        return handler(call)
+    _remove(above)
+    try:
+        return handler(call)
+    finally:
+        _insert(above)

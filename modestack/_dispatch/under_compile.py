@@ -1,0 +1,75 @@
+"""Passing a call on while Dynamo traces it."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from modestack._torch.dynamo import called_by_graph, constant, is_checkpoint, tracing
+from modestack._torch.dynamo_overridable import reveal
+from modestack._torch.dynamo_transformers import count_modes_in_traces
+from modestack._torch.function_modes import pop, push
+
+
+class graphs:
+    """Whether any compiled graph has our modes in it. Until then, no call needs to look."""
+
+    exist = False
+    made = staticmethod(called_by_graph)
+
+
+@constant
+def prepare() -> bool:
+    """Makes Dynamo show modes what eager mode shows them."""
+    reveal()
+    count_modes_in_traces()
+    return True
+
+
+def note_graph() -> None:
+    graphs.exist = True
+    prepare()
+
+
+@constant
+def _is_checkpoint(func: object) -> bool:
+    prepare()  # every layer asks this, so it is the earliest moment of a trace that we get
+    return is_checkpoint(func)
+
+
+def forward(
+    mode: TorchFunctionMode, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Passes on a call that `mode` does not handle."""
+    if _is_checkpoint(func):
+        # Dynamo traces the checkpointed function last, when every mode has been popped.
+        function = args[0]
+
+        def with_mode(*inputs: Any, **options: Any) -> Any:
+            push(mode)
+            try:
+                return function(*inputs, **options)
+            finally:
+                pop()
+
+        push(mode)  # the body may change the stack only if this frame already has
+        pop()
+        return func(with_mode, *args[1:], **kwargs)
+    return call(func, args, kwargs)
+
+
+@constant
+def _method_name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return name if isinstance(func, FunctionType) and getattr(Tensor, name, None) is func else ""
+
+
+def call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo records `x.unflatten(...)`, but looks into `Tensor.unflatten(x, ...)`, and fails."""
+    name = tracing() and _method_name(func)
+    if name and (type(args[0]) is Tensor or type(args[0]) is Parameter):
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    return func(*args, **kwargs)

@@ -1,0 +1,22 @@
+"""DataLoader workers build cpu batches, whatever accelerator their parent has as its default.
+
+A forked worker cannot use the device at all. What a worker then sets for itself is left alone.
+"""
+
+from modestack._devices.factories import is_accelerator
+from modestack._dispatch.device_mode import Placer
+from modestack._scopes.device import device, get_default_device, set_default_device
+from modestack._torch.cpu_only import at_worker_start
+from modestack._torch.function_modes import entries
+
+
+def _return_to_cpu() -> None:
+    if not any(isinstance(entry, Placer) for entry in entries()):
+        return  # a default of torch's own is none of our business
+    if is_accelerator(get_default_device()):
+        set_default_device("cpu")
+    if is_accelerator(get_default_device()):  # a scope of the parent's, which never ends here
+        device("cpu").__enter__()
+
+
+at_worker_start(_return_to_cpu)

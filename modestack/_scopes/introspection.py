@@ -1,0 +1,116 @@
+"""Looking at the stack."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch.overrides import TorchFunctionMode
+
+from modestack._callsite import where
+from modestack._dispatch.descend import Descent
+from modestack._dispatch.device_mode import WATCHED
+from modestack._dispatch.handlers import handler_for
+from modestack._dispatch.mode_group import unfused
+from modestack._functions.variants import arrivals
+from modestack._scopes.matching import matches, require_selectors
+from modestack._scopes.mode import Mode
+from modestack._stack.enter_exit import check_invariants
+from modestack._stack.state import Pin, StandIn, read
+from modestack._torch.dynamo import break_graph, eager, tracing
+from modestack._torch.function_modes import DeviceContext
+
+_M = TypeVar("_M", bound=TorchFunctionMode)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One mode on the stack. `opened_at` is "file:line", or None if other code pushed it."""
+
+    mode: TorchFunctionMode
+    opened_at: str | None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layer) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> object:
+        # The pin is rebuilt whenever the device changes, and when it changes back.
+        which = self.mode.device if isinstance(self.mode, Pin) else id(self.mode)
+        return which, self.opened_at
+
+
+class _Layers(tuple[Layer, ...]):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        if not self:
+            return "(no layers)"
+        rows = [("#", "layer", "opened at")]
+        rows += [(str(i), _name(x.mode), x.opened_at or "?") for i, x in enumerate(self)]
+        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        return "\n".join(f"{a:>{widths[0]}}  {b:<{widths[1]}}  {c}" for a, b, c in rows)
+
+
+def _name(mode: TorchFunctionMode) -> str:
+    if type(mode) is DeviceContext:
+        return f"torch.device({str(mode.device)!r})"
+    if type(mode).__repr__ is object.__repr__:
+        return type(mode).__name__
+    return repr(mode).partition("\n")[0]
+
+
+@eager
+def stack() -> tuple[Layer, ...]:
+    """The layers that are on, bottom first, each `Mode` by itself. It prints as a table."""
+    if tracing():
+        break_graph()
+    unmatched = [record for record in read().active() if record.is_layer]
+    layers = []
+    for entry in unfused():
+        mode = entry.scope if isinstance(entry, StandIn) else entry
+        record = next((r for r in unmatched if r.value is mode), None)
+        if record is not None:
+            unmatched.remove(record)
+        site = mode.site if isinstance(mode, Pin) else record.site if record else None
+        if not isinstance(mode, Descent) and (not isinstance(entry, StandIn) or entry.applies):
+            layers.append(Layer(mode, where(site)))
+    return _Layers(layers)
+
+
+@eager
+def find(kind: type[_M]) -> _M | None:
+    """The innermost mode of this class that is on, or None.
+
+    A handler finds only the layers below it.
+    """
+    selectors = require_selectors((kind,))
+    for mode in reversed(unfused()):
+        if matches(mode, selectors):
+            return mode  # type: ignore[return-value]
+    return None
+
+
+@eager
+def explain(func: Callable[..., Any]) -> tuple[Layer, ...]:
+    """The layers that a call of `func` would pass through, in that order: the top one first.
+
+    There is no telling what other people's modes do, so they are always listed.
+    """
+    arriving = arrivals(func)
+
+    def involved(mode: TorchFunctionMode) -> bool:
+        if isinstance(mode, Mode):
+            return any(handler_for(mode, spelling) for spelling in arriving)
+        return not isinstance(mode, DeviceContext) or any(f in WATCHED for f in arriving)
+
+    return _Layers(layer for layer in reversed(stack()) if involved(layer.mode))
+
+
+@eager
+def check() -> None:
+    """Raises `StackError` if the pin is missing, doubled or not in slot 0. It changes nothing."""
+    if tracing():
+        break_graph()
+    check_invariants()

@@ -1,0 +1,46 @@
+"""The places in torch where `install()` steps in, for those that have no public name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from modestack._torch import private_names
+
+with private_names():
+    from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+    from torch.utils.checkpoint import _CheckpointFrame as CheckpointFrame
+
+__all__ = ["CheckpointFrame", "rewrap_recomputed", "runs_only"]
+
+
+def rewrap_recomputed(
+    recompute: Callable[..., Any], function: Callable[[Any], Any], context: Callable[[Any], Any]
+) -> None:
+    """Wraps the user's function and context inside a non-reentrant checkpoint's `recompute_fn`.
+
+    Wrapping `recompute_fn` itself would not do: it enters the forward's `DeviceContext` first,
+    which moves that to the bottom and pushes the pin off.
+    """
+    cells = dict(zip(recompute.__code__.co_freevars, recompute.__closure__ or (), strict=True))
+    for name, wrap in (("fn", function), ("recompute_context", context)):
+        with private_names():
+            if name not in cells:
+                raise AttributeError(f"checkpoint's recompute_fn has no variable {name!r}")
+        cells[name].cell_contents = wrap(cells[name].cell_contents)
+
+
+def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:
+    """Whether `module` is built from these very classes, with no hooks or replaced methods."""
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return False
+    pending: list[Any] = [module]
+    for part in pending:
+        if type(part) not in classes:
+            return False
+        state = part.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
+            return False
+        if state["_modules"]:
+            pending += state["_modules"].values()
+    return True

@@ -1,0 +1,133 @@
+"""A block in which asynchronous collectives cannot be read too early."""
+
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import modestack as ms
+from modestack._torch.data_access import tensors_in
+from modestack._torch.dispatch_modes import (
+    EagerDispatchMode,
+    dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+from modestack._torch.dynamo import eager
+from modestack._torch.function_bodies import body
+from modestack._torch.function_modes import DeviceContext
+from modestack.distributed._async.dependencies import (
+    EXPOSERS,
+    READERS,
+    WRITERS,
+    before_function,
+    run_operator,
+)
+from modestack.distributed._async.pending import Transfer
+
+
+def auto_wait() -> AbstractContextManager[None]:
+    """Inside the block, each use of a tensor's data first waits for the collectives that it must.
+
+    A read waits for a collective that is writing that memory, and a write for one that is reading
+    or writing it. Leaving the block waits for the rest of those that were started in it. Blocks
+    nest, and other threads do not see them.
+    """
+    return _Block()
+
+
+class AutoWait(ms.Mode):
+    """The part of `auto_wait` that sees data being used without an operator."""
+
+    def cache_key(self) -> Hashable:
+        return ()
+
+    @ms.handles(*READERS, *WRITERS, *EXPOSERS)
+    def reach(self, call: ms.Call) -> Any:
+        before_function(call.func, call.args, call.kwargs)
+        return call.proceed()
+
+    @ms.handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+    def backward(self, call: ms.Call) -> Any:
+        """Stays on for hooks, unless that would hide the call from another mode or a subclass."""
+        run = body(call.func)
+        plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors_in(call.args))
+        lowest = all(isinstance(layer.mode, DeviceContext) for layer in ms.stack())
+        if run is None or not (plain and lowest):
+            return call.proceed()
+        with self:
+            return run(*call.args, **call.kwargs)
+
+
+class _Operators(EagerDispatchMode):
+    """The part that sees operators. Only a dispatch mode sees backward, and every collective."""
+
+    recompute_scope = staticmethod(auto_wait)
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.started: dict[Transfer, None] = {}
+
+    @eager
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return run_operator(func, args, kwargs or {}, self.started)
+
+    def __exit__(self, *exception: Any) -> None:
+        # Torch pops whatever is on top, which need not be us.
+        modes = dispatch_modes()
+        above = [pop_dispatch_mode() for _ in modes[modes.index(self) + 1 :]]
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        for mode in reversed(above):
+            push_dispatch_mode(mode)
+
+
+class _Block(AbstractContextManager[None]):
+    def __init__(self) -> None:
+        self._open: list[tuple[ExitStack, dict[Transfer, None]]] = []
+
+    def __enter__(self) -> None:
+        with ExitStack() as scopes:
+            # Lowest, so that it also sees what other modes' handlers read.
+            scopes.enter_context(ms.use(AutoWait(), below=TorchFunctionMode))
+            operators = scopes.enter_context(_Operators())
+            self._open.append((scopes.pop_all(), operators.started))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if not self._open:
+            raise ms.StackError("this auto_wait() block was left without having been entered")
+        scopes, started = self._open.pop()
+        try:
+            if not isinstance(error, KeyboardInterrupt | SystemExit):
+                _wait_for_all(started, error)
+        finally:
+            scopes.__exit__(kind, error, traceback)
+
+
+def _wait_for_all(transfers: Iterable[Transfer], leaving: BaseException | None) -> None:
+    """Raises the first failure, unless `leaving` is on its way out. The others become notes."""
+    first = leaving
+    for transfer in list(transfers):
+        try:
+            transfer.wait()
+        except RuntimeError as failure:
+            if first is None:
+                first = failure
+            else:
+                first.add_note(str(failure))
+    if first is not None and first is not leaving:
+        raise first

@@ -1,0 +1,164 @@
+"""Tensors that are the same on every rank, used in work that differs from rank to rank.
+
+Each rank then finds one term of such a tensor's gradient, and the terms must be summed. One
+message per parameter would cost more than a small layer does, so each use adds two identity nodes
+to the graph. The one next to the work deposits the gradients; the one next to the parameters is
+made to run after everything else, sums all that has been deposited, and hands its share on. To
+the rest of autograd (hooks, accumulation, `autograd.grad`) these are ordinary gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from modestack._torch import autograd, dtensor
+from modestack._torch.disable import without_torch_function
+from modestack.distributed._base.layout import Layout, to_local
+
+Groups = tuple[dist.ProcessGroup, ...]
+
+# Deposits are summed early once they reach this size, which bounds the memory that they hold.
+_BATCH_BYTES = 25 * 2**20
+
+
+@without_torch_function
+def replicated(groups: Groups, *tensors: Tensor | None) -> tuple[Any, ...]:
+    """`tensors`, ready for work that the ranks of `groups` divide among themselves.
+
+    The results are plain, have the same values, and sum their gradients over `groups`. A DTensor
+    is made whole first, and None stays None. Every rank must go on to use at least one result,
+    even if its shard is empty, or the others will wait for it in backward.
+    """
+    results = [to_local(t, Layout.of(t).whole) if isinstance(t, DTensor) else t for t in tensors]
+    if groups and torch.is_grad_enabled():
+        learned = {i: t for i, t in enumerate(results) if t is not None and t.requires_grad}
+        if learned:
+            for i, result in zip(learned, _share(groups, list(learned.values())), strict=True):
+                results[i] = result
+    return tuple(results)
+
+
+def summed(groups: Groups, tensor: Tensor) -> Tensor:
+    """The sum of every rank's `tensor`, as a replicated tensor.
+
+    To use the sum in rank-local work again, pass it through `replicated`.
+    """
+    return cast(Tensor, _Sum.apply(groups, tensor)[0]) if groups else tensor
+
+
+def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    use = _Use(groups, tensors)
+    # What lies behind a computed tensor may send messages of its own, in an order that must be
+    # the same on every rank. So only the gradients of leaves can be put off, and not under
+    # FSDP2, which takes a module's gradients as soon as backward has passed it.
+    if all(tensor.is_leaf for tensor in tensors) and not dtensor.inside_fsdp():
+        tensors = _Collect.apply(use, *tensors)
+        autograd.run_last(tensors[0].grad_fn)
+        use.deferred = True
+    return cast(tuple[Tensor, ...], _Deposit.apply(use, *tensors))
+
+
+class _Use:
+    """One call of `replicated`, shared by its two nodes."""
+
+    def __init__(self, groups: Groups, tensors: Sequence[Tensor]) -> None:
+        self.groups = groups
+        self.kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        self.deferred = False
+        self.batches: dict[int, _Batch] = {}  # for each backward pass that is between the nodes
+
+
+class _Batch:
+    """The gradients that one backward pass has deposited."""
+
+    def __init__(self) -> None:
+        self.terms: dict[_Use, Sequence[Tensor | None]] = {}
+        self.sums: dict[_Use, list[Tensor | None]] = {}
+        self.size = 0
+
+    def add(self, use: _Use, grads: Sequence[Tensor | None]) -> None:
+        self.terms[use] = grads
+        self.size += sum(shape.numel() * dtype.itemsize for shape, dtype, _ in use.kinds)
+        if self.size >= _BATCH_BYTES:
+            self._reduce()
+
+    def take(self, use: _Use) -> list[Tensor | None]:
+        if use in self.terms:
+            self._reduce()
+        return self.sums.pop(use)
+
+    @without_torch_function
+    def _reduce(self) -> None:
+        messages: dict[tuple[Groups, torch.dtype, torch.device], list[tuple[_Use, int]]] = {}
+        for use, grads in self.terms.items():
+            self.sums[use] = list(grads)
+            for i, (_, dtype, device) in enumerate(use.kinds):
+                messages.setdefault((use.groups, dtype, device), []).append((use, i))
+        for (groups, dtype, device), slots in messages.items():
+            terms = [self.terms[use][i] for use, i in slots]
+            filled = [
+                torch.zeros(use.kinds[i][0], dtype=dtype, device=device) if term is None else term
+                for (use, i), term in zip(slots, terms, strict=True)
+            ]
+            # A gradient stays None only if it is None on every rank, so the ranks count.
+            present = torch.tensor([term is not None for term in terms], dtype=dtype, device=device)
+            *sums, counts = _Sum.apply(groups, *filled, present)
+            for n, (use, i) in enumerate(slots):
+                self.sums[use][i] = sums[n] if terms[n] is not None or counts[n] != 0 else None
+        self.terms, self.size = {}, 0
+
+
+# Only the graph keeps a batch alive, so a backward pass that fails leaves nothing behind.
+_batches: WeakValueDictionary[int, _Batch] = WeakValueDictionary()
+
+
+class _Deposit(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, use: _Use, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.use = use
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        use, backward = ctx.use, autograd.current_backward()
+        batch = _batches.setdefault(backward, _Batch()) if use.deferred else _Batch()
+        batch.add(use, grads)
+        if not use.deferred:
+            return None, *batch.take(use)
+        use.batches[backward] = batch
+        return (None,) * (1 + len(grads))
+
+
+class _Collect(_Deposit):
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.use.batches.pop(autograd.current_backward()).take(ctx.use)
+
+
+class _Sum(autograd.Function):
+    """Sums tensors of one dtype over the ranks, in one message for each group."""
+
+    @staticmethod
+    def forward(ctx: Any, groups: Groups, *terms: Tensor) -> tuple[Tensor, ...]:
+        ctx.groups = groups
+        flat = torch.cat([term.reshape(-1) for term in terms])
+        for group in groups:
+            dist.all_reduce(flat, group=group)
+        parts = flat.split([term.numel() for term in terms])
+        # Copies, so that no gradient shares its storage or its version counter with another.
+        return tuple(
+            torch.empty_like(term).copy_(part.view(term.shape))
+            for term, part in zip(terms, parts, strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *replicated(ctx.groups, *grads)

@@ -1,0 +1,259 @@
+"""Which rank holds which part of a tensor, and moving between a DTensor and its local part.
+
+torch's `from_local` has a backward that autograd cannot differentiate, and both it and `to_local`
+work out the geometry on every call. The pair here are each other's backward, and share a cached
+`Layout`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from modestack._torch import autograd, dtensor
+from modestack._torch.disable import without_torch_function
+
+
+class Axis(NamedTuple):
+    """The ranks among which one dim of a tensor is divided, in the order of their parts."""
+
+    spans: tuple[range, ...]  # the indices that each one holds; the last ones may be empty
+    ranks: tuple[int, ...]  # global ranks
+    me: int  # this rank's position in both
+    group: dist.ProcessGroup | None
+
+
+class Layout:
+    """A tensor's whole shape, the order of its dims in memory, and how it is laid over a mesh.
+
+    Get one from `Layout.of` or `Layout.get`. Both are cached, so a layout is cheap to obtain and
+    can key other caches by identity. Treat it as immutable.
+    """
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        placements: tuple[Placement, ...],
+        shape: tuple[int, ...],
+        order: tuple[int, ...],
+    ) -> None:
+        self.mesh = mesh
+        self.placements = placements
+        self.shape = shape
+        self.order = order  # outermost in memory first
+        self._specs: dict[torch.dtype, dtensor.Spec] = {}
+
+    @staticmethod
+    def of(tensor: DTensor) -> Layout:
+        spec = dtensor.spec_of(tensor)
+        return Layout.get(spec.mesh, spec.placements, spec.shape, memory_order(spec.stride))
+
+    @staticmethod
+    def get(
+        mesh: DeviceMesh,
+        placements: Sequence[Placement],
+        shape: Sequence[int],
+        order: Sequence[int] | None = None,
+    ) -> Layout:
+        order = range(len(shape)) if order is None else order
+        return _layout(id(mesh), mesh, tuple(placements), tuple(shape), tuple(order))
+
+    def resized(self, shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+        """The same placements for another shape, by default in the same memory order."""
+        if order is None and len(shape) == len(self.shape):
+            order = self.order
+        return Layout.get(self.mesh, self.placements, shape, order)
+
+    def placed(self, placements: Sequence[Placement]) -> Layout:
+        return Layout.get(self.mesh, placements, self.shape, self.order)
+
+    @cached_property
+    def plain(self) -> Layout:
+        """This layout with only `Shard` and `Replicate`: anything else becomes `Replicate`."""
+        return self.placed([p if type(p) is Shard else Replicate() for p in self.placements])
+
+    @cached_property
+    def whole(self) -> Layout:
+        """This layout, replicated everywhere."""
+        return self.placed([Replicate()] * len(self.placements))
+
+    @cached_property
+    def sharded_dims(self) -> tuple[int, ...]:
+        """The tensor's dims that are sharded, in ascending order."""
+        return tuple(dim for dim in range(len(self.shape)) if self.mesh_dims(dim))
+
+    def mesh_dims(self, *dims: int) -> tuple[int, ...]:
+        """The mesh's dims that divide any of these dims of the tensor."""
+        return tuple(i for i, p in enumerate(self.placements) if type(p) is Shard and p.dim in dims)
+
+    def groups(self, *dims: int) -> tuple[dist.ProcessGroup, ...]:
+        """The groups to sum over, one after another, to cover all parts of these dims."""
+        mesh = self.mesh
+        return tuple(mesh.get_group(i) for i in self.mesh_dims(*dims) if mesh.size(i) > 1)
+
+    @cached_property
+    def all_groups(self) -> tuple[dist.ProcessGroup, ...]:
+        """The groups to sum over to cover the whole tensor."""
+        return self.groups(*self.sharded_dims)
+
+    @cached_property
+    def spans(self) -> tuple[range, ...]:
+        """For each dim, the indices that this rank holds."""
+        return tuple(self._span(dim, self._coordinate) for dim in range(len(self.shape)))
+
+    @cached_property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.spans))
+
+    def axis(self, dim: int) -> Axis:
+        """The ranks whose parts differ from this rank's only along `dim`."""
+        dividing = self.mesh_dims(dim)
+        choices = [
+            range(self.mesh.size(i)) if i in dividing else [here]
+            for i, here in enumerate(self._coordinate)
+        ]
+        line = list(itertools.product(*choices))
+        ranks = self.mesh.mesh
+        return Axis(
+            spans=tuple(self._span(dim, coordinate) for coordinate in line),
+            ranks=tuple(int(ranks[coordinate]) for coordinate in line),
+            me=line.index(self._coordinate),
+            # A mesh has no group that spans several of its dims, but the default group does.
+            group=self.mesh.get_group(dividing[0]) if len(dividing) == 1 else None,
+        )
+
+    def wrap(self, local: Tensor) -> DTensor:
+        """The DTensor whose part on this rank is `local`, unseen by autograd."""
+        if local.shape != self.local_shape:
+            raise RuntimeError(
+                f"this rank's part of a {self.shape} tensor placed as {self.placements} has shape "
+                f"{self.local_shape}, not {tuple(local.shape)}"
+            )
+        # DTensor decides from the whole's strides whether a view is possible, and then takes it
+        # of the part, so the two must be in one order.
+        if local.stride() != self._local_stride and not local.permute(self.order).is_contiguous():
+            stride = local.stride()
+            if self.whole is self and 0 not in stride and memory_order(stride) == self.order:
+                # A slice of a plain tensor, which the call may write to.
+                spec = dtensor.make_spec(
+                    self.mesh, self.placements, self.shape, stride, local.dtype
+                )
+                return dtensor.wrap(local, spec)
+            local = local.new_empty_strided(self.local_shape, self._local_stride).copy_(local)
+        dtype = local.dtype
+        if dtype not in self._specs:
+            stride = dense_stride(self.shape, self.order)
+            self._specs[dtype] = dtensor.make_spec(
+                self.mesh, self.placements, self.shape, stride, dtype
+            )
+        return dtensor.wrap(local, self._specs[dtype])
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        """This rank's part of `tensor`, however that is placed now, unseen by autograd."""
+        if not isinstance(tensor, DTensor):
+            return tensor[tuple(slice(span.start, span.stop) for span in self.spans)].detach()
+        if dtensor.spec_of(tensor).placements != self.placements:
+            tensor = cast(DTensor, tensor.detach()).redistribute(placements=self.placements)
+        return dtensor.alias(tensor)
+
+    @cached_property
+    def _local_stride(self) -> tuple[int, ...]:
+        return dense_stride(self.local_shape, self.order)
+
+    @cached_property
+    def _coordinate(self) -> tuple[int, ...]:
+        coordinate = self.mesh.get_coordinate()
+        if coordinate is None:
+            raise ValueError(f"rank {dist.get_rank()} is not part of {self.mesh}")
+        return tuple(coordinate)
+
+    def _span(self, dim: int, coordinate: Sequence[int]) -> range:
+        """DTensor divides as `torch.chunk` does, by each of the mesh's dims in turn."""
+        span = range(self.shape[dim])
+        for i in self.mesh_dims(dim):
+            size = -(-len(span) // self.mesh.size(i))
+            span = span[coordinate[i] * size : (coordinate[i] + 1) * size]
+        return span
+
+
+@lru_cache(maxsize=4096)
+def _layout(
+    mesh_id: int,  # meshes that compare equal may have different process groups
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: tuple[int, ...],
+    order: tuple[int, ...],
+) -> Layout:
+    return Layout(mesh, placements, shape, order)
+
+
+@lru_cache(maxsize=4096)
+def memory_order(stride: tuple[int, ...]) -> tuple[int, ...]:
+    """The dims from outermost to innermost. An expanded tensor counts as contiguous."""
+    dims = range(len(stride))
+    return tuple(dims if 0 in stride else sorted(dims, key=lambda dim: -stride[dim]))
+
+
+def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    stride, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        stride[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(stride)
+
+
+@without_torch_function
+def to_local(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's part of `tensor` under `layout`, redistributing if it is placed otherwise.
+
+    A plain tensor counts as replicated, and gets a plain, whole gradient. The result may share
+    memory with `tensor`.
+    """
+    if not autograd.may_be_differentiated(tensor):
+        return layout.unwrap(tensor)
+    return cast(Tensor, _ToLocal.apply(tensor, layout))
+
+
+@without_torch_function
+def from_local(local: Tensor, layout: Layout) -> DTensor:
+    """The DTensor whose part on this rank is `local`, with which it may share memory.
+
+    Its gradient, wherever it arrives, is redistributed to `layout.plain`.
+    """
+    if not autograd.may_be_differentiated(local):
+        return layout.wrap(local.detach())
+    return cast(DTensor, _FromLocal.apply(local, layout))
+
+
+class _ToLocal(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout.plain
+        ctx.was_plain = not isinstance(tensor, DTensor)
+        return layout.unwrap(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # A missing gradient arrives as zeros: it may be missing on this rank alone.
+        grad = from_local(grad, ctx.layout)
+        return to_local(grad, ctx.layout.whole) if ctx.was_plain else grad, None
+
+
+class _FromLocal(autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout) -> DTensor:
+        ctx.set_materialize_grads(False)
+        ctx.layout = layout.plain
+        return layout.wrap(local.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else to_local(grad, ctx.layout), None

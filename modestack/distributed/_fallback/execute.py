@@ -1,0 +1,107 @@
+"""Carrying out a plan: moving the operands, running the operator on the parts, wrapping."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from modestack._torch import dtensor
+from modestack._torch.dtensor import Spec
+from modestack._torch.operators import Operator
+from modestack._torch.sharding_prop import become, dtype_of
+from modestack.distributed._base.trees import leaves, replaced
+from modestack.distributed._fallback.gathered_views import pass_on
+from modestack.distributed._fallback.plan import Plan, spec_on, written_by
+from modestack.distributed._fallback.redistribute import (
+    has_partials,
+    layout_of,
+    move,
+    part_of,
+    reduced,
+)
+from modestack.distributed._fallback.rng import common_stream, draws
+
+
+def execute(
+    plan: Plan, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
+) -> Any:
+    tensors = leaves((args, kwargs))
+    specs = [spec_on(mesh, tensor) for tensor in tensors]
+    parts = [move(part_of(t), s, w) for t, s, w in zip(tensors, specs, plan.inputs, strict=True)]
+    results = _run(plan, op, args, kwargs, mesh, parts)
+
+    targets = {id(tensor) for tensor in written_by(op, args, kwargs)}
+    owners = {}
+    for tensor, spec, wanted, part in zip(tensors, specs, plan.inputs, parts, strict=True):
+        if id(tensor) in targets:
+            targets.remove(id(tensor))
+            owners[id(part)] = tensor
+            if plan.outputs is None and isinstance(tensor, DTensor) and part.shape != spec.shape:
+                become(tensor, dtensor.wrap(part, spec_on(mesh, part)))  # a resized `out=`
+            elif part is not part_of(tensor):
+                part_of(tensor).copy_(move(part, wanted, spec))
+            pass_on(tensor)
+
+    def finish(result: Any, spec: Spec | None) -> Any:
+        if not isinstance(result, Tensor) or result.layout != torch.strided:
+            return result
+        if id(result) in owners:
+            return owners[id(result)]
+        if spec is None:
+            return dtensor.wrap(result, spec_on(mesh, result))
+        return _wrap(result, spec, op)
+
+    if plan.outputs is None:
+        return replaced(results, lambda result: finish(result, None))
+    if isinstance(results, (list, tuple)):
+        return type(results)(finish(r, s) for r, s in zip(results, plan.outputs, strict=True))
+    return results if results is None else finish(results, plan.outputs[0])
+
+
+def _run(
+    plan: Plan,
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    mesh: DeviceMesh,
+    parts: list[Tensor],
+) -> Any:
+    remaining = iter(parts)
+    func, template = plan.rewritten or (op.op, args)
+    local_args = replaced(template, lambda _: next(remaining), Spec if plan.rewritten else Tensor)
+    local_kwargs = replaced(kwargs, lambda _: next(remaining))
+    if draws(op, args, kwargs):
+        placements = plan.outputs[0].placements if plan.outputs and plan.outputs[0] else ()
+        generator = op.argument("generator", args, kwargs)
+        with common_stream(mesh, placements, kwargs.get("device") or parts[0].device, generator):
+            return func(*local_args, **local_kwargs)
+    try:
+        return func(*local_args, **local_kwargs)
+    except (RuntimeError, IndexError, ValueError):
+        # Many kernels refuse an empty operand. The whole was checked when the plan was made, so
+        # a rank that holds none of the results has nothing to do, and must not fail alone.
+        outputs = [layout_of(spec).local_shape for spec in plan.outputs or () if spec is not None]
+        ends_empty = outputs and all(0 in shape for shape in outputs)
+        if not ends_empty or op.written or op.is_pointwise:
+            raise
+    results = [
+        spec and parts[0].new_empty(layout_of(spec).local_shape, dtype=dtype_of(spec))
+        for spec in plan.outputs or ()
+    ]
+    return op.as_returned(results)
+
+
+def _wrap(part: Tensor, spec: Spec, op: Operator) -> Tensor:
+    layout = layout_of(spec)
+    if layout.plain is layout:
+        # Squeezing also drops a dim whose shard has size 1, and an empty result has any shape.
+        if part.shape != layout.local_shape and (op.name == "squeeze" or part.numel() == 0):
+            part = part.view(layout.local_shape)
+        if not op.is_view or part.shape != layout.local_shape:
+            return layout.wrap(part)  # which refuses a part of the wrong shape
+    result = dtensor.wrap(part, spec)
+    # A result that waits for a reduction reads as one rank's share to `.item()` and the like.
+    return reduced(result) if has_partials(spec) and not op.is_view else result

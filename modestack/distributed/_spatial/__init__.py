@@ -1,0 +1,4 @@
+"""Halo exchange, and the sliding windows that need it: convolution, pooling and resampling.
+
+It may use `_base`.
+"""

@@ -1,0 +1,139 @@
+"""Checkpoints and backward."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+import modestack as ms
+from helpers.sample_modes import Descending, PlainScale, Scale, lands_on, modes_on, raw_stack
+
+
+@pytest.fixture(params=["ours", "ours, installed", "torch's, installed"])
+def run(request):
+    if "installed" in request.param:
+        request.getfixturevalue("installed")
+    return ms.checkpoint if request.param.startswith("ours") else checkpoint
+
+
+def times_ones(x):
+    return x * torch.ones(1, device="cpu")
+
+
+@pytest.mark.parametrize("make", [Scale, PlainScale])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize(
+    "scope", [lambda: ms.use(), lambda: ms.device("meta"), lambda: torch.device("meta")]
+)
+def test_a_recompute_has_the_forwards_stack(run, make, reentrant, inside, scope):
+    def function(x):
+        devices.append(lands_on())
+        return times_ones(x)
+
+    devices, x = [], torch.ones(1, requires_grad=True)
+    ms.set_default_device("cpu")
+    with scope(), make(3):
+        y = run(function, x, use_reentrant=reentrant)
+        if inside:
+            y.backward()
+        ms.check()
+    if not inside:
+        with make(5):
+            y.backward()
+    assert (y.item(), x.grad.item()) == (3, 3)
+    assert devices == devices[:1] * 2
+    assert len(raw_stack()) == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_nest_and_can_be_recomputed_twice(run, reentrant):
+    def outer(x):
+        with Scale(2):
+            return run(times_ones, times_ones(x), use_reentrant=reentrant)
+
+    x = torch.ones(1, requires_grad=True)
+    with Scale(3):
+        y = run(outer, x, use_reentrant=reentrant)
+    y.backward(retain_graph=True)
+    y.backward()
+    assert x.grad == 72
+
+
+def test_checkpoint_sequential_is_carried(installed):
+    x = torch.ones(1, requires_grad=True)
+    with Scale(3):
+        y = checkpoint_sequential([times_ones] * 4, 2, x, use_reentrant=False)
+    y.backward()
+    assert x.grad == 81
+
+
+def test_checkpoint_passes_on_keywords():
+    x = torch.ones(1, requires_grad=True)
+    ms.checkpoint(lambda x, by: x * by, x, by=4, preserve_rng_state=False).backward()
+    assert x.grad == 4
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+STARTS = {
+    "method": lambda y, x: y.backward(),
+    "function": lambda y, x: torch.autograd.backward(y),
+    "grad": lambda y, x: torch.autograd.grad(y, x),
+    "subclass": lambda y, x: y.as_subclass(Tagged).backward(),
+}
+
+
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("scope", [ms.device, torch.device])
+def test_backward_has_the_device_but_no_modes(start, scope, either):
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            with ms.device("cpu"):
+                assert lands_on() == "cpu"
+            seen.append((lands_on(), modes_on()))
+            return grad * 2
+
+    seen, x = [], torch.ones((), requires_grad=True)
+    y = Probe.apply(x)
+    y.register_hook(lambda grad: seen.append((lands_on(), modes_on())))
+    ms.set_default_device("cpu")
+    with Scale(), scope("meta"), PlainScale(), Descending():
+        before = ms.stack()
+        STARTS[start](y, x)
+        assert ms.stack() == before
+    assert seen == [("meta", [])] * 2
+
+
+def test_a_mode_from_context_fn_goes_on_top_in_the_recompute_too(run):
+    x = torch.ones(1, requires_grad=True)
+    with Scale(2):
+        y = run(times_ones, x, use_reentrant=False, context_fn=lambda: (PlainScale(), PlainScale()))
+    y.backward()
+    assert (y.item(), x.grad.item()) == (6, 6)
+
+
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_a_default_set_in_a_hook_ends_with_it_as_in_torch(default):
+    y = torch.ones((), requires_grad=True) * 2
+    y.register_hook(lambda grad: (ms.set_default_device("meta"), grad)[1])
+    ms.set_default_device(default)
+    y.backward()
+    ms.check()
+    assert lands_on() == torch.get_default_device().type == "cpu"
+
+
+def test_an_isolated_step_that_recomputes_keeps_its_callers_mode():
+    @ms.isolated
+    def step():
+        ms.checkpoint(times_ones, torch.ones(1).requires_grad_()).backward()
+
+    with PlainScale(3):
+        step()
+        assert torch.ones(1) == 3
