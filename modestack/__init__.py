@@ -10,13 +10,14 @@ Imports point one way:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from modestack import _pickles
 from modestack._carry.checkpoint import checkpoint
 from modestack._carry.decorators import isolated
 from modestack._carry.snapshot import Snapshot, snapshot
 from modestack._dispatch.call import Call
 from modestack._errors import StackError
 from modestack._fingerprint.cache import cache_by_layout
-from modestack._fingerprint.fingerprint import fingerprint
+from modestack._fingerprint.summary import fingerprint
 from modestack._patches import dataloader_workers as _hooks_workers  # noqa: F401
 from modestack._patches.install import install, uninstall
 from modestack._scopes.device import device, get_default_device, set_default_device
@@ -24,6 +25,8 @@ from modestack._scopes.introspection import Layer, check, explain, find, stack
 from modestack._scopes.mode import Mode, handles
 from modestack._scopes.suspend import suspend, suspend_all
 from modestack._scopes.use import enable, use
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Call",
@@ -51,6 +54,9 @@ __all__ = [
     "uninstall",
     "use",
 ]
+
+_pickles.publish(__name__)
+_pickles.alias_moved_modules()
 
 if TYPE_CHECKING:
     from modestack import distributed as distributed

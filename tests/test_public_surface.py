@@ -108,3 +108,8 @@ def test_only_one_folder_imports_torchs_private_names():
     assert [
         (file, name) for file, name in names if name.startswith("torch.") and "._" in name
     ] == []
+
+
+@pytest.mark.parametrize("module", SURFACE, ids=lambda module: module.__name__)
+def test_public_names_say_that_they_live_in_the_public_module(module):
+    assert {getattr(module, name).__module__ for name in module.__all__} == {module.__name__}

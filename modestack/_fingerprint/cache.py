@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
-from modestack._fingerprint.fingerprint import Fingerprint, changes, fingerprint, never_repeats
+from modestack._fingerprint.summary import Fingerprint, changes, fingerprint, never_repeats
 from modestack._torch.dynamo import eager_frame
 
 _R = TypeVar("_R")

@@ -1,5 +1,6 @@
 """DTensor and collectives, as modes."""
 
+from modestack import _pickles
 from modestack.distributed._async.auto_wait import auto_wait
 from modestack.distributed._async.comm_tensor import CommTensor
 from modestack.distributed._halo import halo
@@ -7,3 +8,5 @@ from modestack.distributed._on_mesh import on_mesh
 from modestack.distributed._shard import shard
 
 __all__ = ["CommTensor", "auto_wait", "halo", "on_mesh", "shard"]
+
+_pickles.publish(__name__)

@@ -1,5 +1,6 @@
 """Ready-made modes. Each is one short file, and an example of how to write a mode."""
 
+from modestack import _pickles
 from modestack.modes._check_finite import CheckFinite
 from modestack.modes._default_dtype import DefaultDtype
 from modestack.modes._meta_init import MetaInit
@@ -8,3 +9,5 @@ from modestack.modes._replace import Replace
 from modestack.modes._skip_init import SkipInit
 
 __all__ = ["CheckFinite", "DefaultDtype", "MetaInit", "Record", "Replace", "SkipInit"]
+
+_pickles.publish(__name__)

@@ -45,6 +45,10 @@ class Fingerprint:
         self._hash = hash(self._parts)
         self._repeatable = not modes or all(key[1] is not Unkeyable for key in modes)
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # Strings and classes hash differently in each process, so a pickled hash is stale.
+        Fingerprint.__init__(self, *state[1]["_parts"])
+
     def __hash__(self) -> int:
         return self._hash
 
