@@ -69,7 +69,7 @@ class Record:
         return matches is None or matches(earlier)
 
 
-class Stray(Record):
+class ExternalMode(Record):
     """A mode that other code pushed.
 
     That code also pops it, without telling us, so the record must not keep it alive.

@@ -6,9 +6,9 @@ One mechanism serves functions, generators, coroutines, async generators and tas
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from modestack._records import Record, Stray
+from modestack._records import ExternalMode, Record
 from modestack._stack.state import State, read, write
-from modestack._torch.dynamo import eager, eager_frame
+from modestack._torch.dynamo import skip_frame, skip_own_frame
 from modestack._torch.function_modes import entries
 
 _T = TypeVar("_T")
@@ -24,7 +24,7 @@ class Carrier:
 
     __slots__ = ("away", "beneath", "detached", "held", "own", "steps")
 
-    @eager
+    @skip_frame
     def __init__(self, detached: bool = False) -> None:
         self.detached = detached
         self.steps: Any = None
@@ -42,9 +42,9 @@ class Carrier:
         self.own = own
         self.away = state.away.intersection(own)
         self.beneath = _successors(own, state.records)
-        self.held = [(record, record.value) for record in own if isinstance(record, Stray)]
+        self.held = [(record, record.value) for record in own if isinstance(record, ExternalMode)]
 
-    @eager_frame
+    @skip_own_frame
     def run(self, step: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         strays = entries(), read().held  # keeps the caller's alive while they are off the stack
         outer = self._swap_in()
@@ -54,7 +54,7 @@ class Carrier:
             self._swap_out(outer)
             del strays
 
-    @eager
+    @skip_frame
     def _swap_in(self) -> State:
         for stray, mode in self.held:
             stray.value = mode  # the garbage collector clears weak references before finalising
@@ -65,7 +65,7 @@ class Carrier:
             write(outer, records, outer.away | self.away)
         return outer
 
-    @eager
+    @skip_frame
     def _swap_out(self, outer: State) -> None:
         state = read()
         if state is outer and not self.own and all(record.lasts for record in state.records):
@@ -110,15 +110,15 @@ class Carried(Coroutine[Any, Any, Any]):
         self._carrier = carrier
         self._steps = steps
 
-    @eager_frame
+    @skip_own_frame
     def send(self, value: Any = None) -> Any:
         return self._carrier.run(self._steps.send, value)
 
-    @eager_frame
+    @skip_own_frame
     def throw(self, *exception: Any) -> Any:
         return self._carrier.run(self._steps.throw, *exception)
 
-    @eager_frame
+    @skip_own_frame
     def close(self) -> None:
         self._carrier.run(self._steps.close)
 

@@ -10,14 +10,14 @@ from modestack._carry.snapshot import Restore, frozen
 from modestack._records import Record
 from modestack._stack.state import read
 from modestack._torch.dispatch_modes import TorchDispatchMode, recompute_scopes
-from modestack._torch.dynamo import eager_frame, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 from modestack._torch.function_modes import entries, replace
 
 _T = TypeVar("_T")
 _Context = AbstractContextManager[Any]
 
 
-@eager_frame
+@skip_own_frame
 def checkpoint(
     function: Callable[..., _T], /, *args: Any, use_reentrant: bool = False, **kwargs: Any
 ) -> _T:
@@ -25,7 +25,7 @@ def checkpoint(
 
     Torch recomputes with no modes, which gives wrong gradients if one of them changes results.
     """
-    if tracing():
+    if is_dynamo_compiling():
         carried = _traced(function)
     else:
         recompute = Recompute()
@@ -50,7 +50,7 @@ class Recompute:
     def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
         """`function` under that stack. With `after_forward`, the first call is left as it is."""
 
-        @eager_frame
+        @skip_own_frame
         def carried(*args: Any, **kwargs: Any) -> _T:
             nonlocal after_forward
             if after_forward:

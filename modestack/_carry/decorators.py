@@ -9,7 +9,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from modestack._carry.carrier import Carried, Carrier
-from modestack._torch.dynamo import eager_frame, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Scope = AbstractContextManager[Any]
@@ -37,9 +37,9 @@ def scoped(function: _F, scope: _Scope | None) -> _F:
 
 
 def _function(function: Callable[..., Any], scope: _Scope | None) -> Any:
-    @eager_frame
+    @skip_own_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if tracing():
+        if is_dynamo_compiling():
             return _traced(function, scope, args, kwargs)
         if scope is None:
             result = Carrier().run(function, *args, **kwargs)

@@ -10,7 +10,7 @@ from modestack._carry.decorators import scoped
 from modestack._records import NOTHING, Record
 from modestack._stack.enter_exit import close_scope
 from modestack._stack.state import read, write
-from modestack._torch.dynamo import break_graph, eager, tracing
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -55,16 +55,16 @@ class Restore:
     def __repr__(self) -> str:
         return "Snapshot.restore()"
 
-    @eager
+    @skip_frame
     def __enter__(self) -> None:
-        if tracing():
+        if is_dynamo_compiling():
             break_graph()
         state = read()
         restore = Record("restore", None, self, caller(), state.suspensions, state.away)
         inside = (*state.suspensions, restore)
         write(state, [*state.records, restore, *[_copy(r, inside) for r in self._records]])
 
-    @eager
+    @skip_frame
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -74,9 +74,9 @@ class Restore:
         close_scope(self, error)
 
 
-@eager
+@skip_frame
 def snapshot() -> Snapshot:
     """This thread's stack as it is now: the device, our modes and other people's."""
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
     return Snapshot()

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from modestack._devices.generators import DRAW_RULES, draw_new, refuses, sample
-from modestack._torch.cpu_only import called_for_bookkeeping, pack_padded_sequence
-from modestack._torch.dynamo import tracing
+from modestack._devices.generators import SAMPLING_RULES, refuses, sample, sample_new
+from modestack._torch.cpu_only import called_by_cpu_only_module, pack_padded_sequence
+from modestack._torch.dynamo import is_dynamo_compiling
 
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -21,7 +21,7 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
 
-def place(
+def apply_device(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The result goes to the default device, unless the call says where it lives."""
@@ -32,33 +32,38 @@ def place(
     if "generator" in kwargs:
         generator = kwargs["generator"]
         if isinstance(generator, torch.Generator) and refuses(device, generator):
-            return draw_new(func, device, args, kwargs)
+            return sample_new(func, device, args, kwargs)
     if "device" in kwargs:
         return func(*args, **{**kwargs, "device": device})
     # Cheapest first: reading `device.type` takes as long as looking for the caller.
-    if device != _CPU and not tracing() and called_for_bookkeeping() and is_accelerator(device):
+    if (
+        device != _CPU
+        and not is_dynamo_compiling()
+        and called_by_cpu_only_module()
+        and is_accelerator(device)
+    ):
         device = _CPU
     return func(*args, **kwargs, device=device)
 
 
-def _place_data(
+def _apply_to_data(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """As `place`, for functions that are given their data. Some data cannot be moved."""
+    """As `apply_device`, for functions that are given their data. Some data cannot be moved."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.Tensor) and value.is_meta:
             return func(*args, **kwargs)
     if kwargs.get("copy") is False:
         return func(*args, **kwargs)
-    return place(func, device, args, kwargs)
+    return apply_device(func, device, args, kwargs)
 
 
-def _place_normal(
+def _apply_to_normal(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Only the form with a size is a factory. The others follow their tensors."""
     if len(args) == 3 or "size" in kwargs:
-        return place(func, device, args, kwargs)
+        return apply_device(func, device, args, kwargs)
     return sample(func, device, args, kwargs)
 
 
@@ -75,7 +80,7 @@ def _fetch_sizes(
     return func(*args, **{k: v if k == "input" else fetch(v) for k, v in kwargs.items()})
 
 
-def _pin_unless_delivered(
+def _pin_if_on_cpu(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Pinning speeds a tensor's way to the device. One that the default put there has arrived."""
@@ -126,12 +131,12 @@ _FROM_DATA = (
 )
 
 RULES: dict[Callable[..., Any], Rule] = {
-    **dict.fromkeys(_FROM_NOTHING, place),
-    **dict.fromkeys(_FROM_DATA, _place_data),
-    torch.normal: _place_normal,
-    **DRAW_RULES,
+    **dict.fromkeys(_FROM_NOTHING, apply_device),
+    **dict.fromkeys(_FROM_DATA, _apply_to_data),
+    torch.normal: _apply_to_normal,
+    **SAMPLING_RULES,
     pack_padded_sequence: _fetch_sizes,
     torch.tensor_split: _fetch_sizes,
     torch.Tensor.tensor_split: _fetch_sizes,
-    torch.Tensor.pin_memory: _pin_unless_delivered,
+    torch.Tensor.pin_memory: _pin_if_on_cpu,
 }

@@ -22,7 +22,7 @@ def refuses(device: torch.device, generator: torch.Generator) -> bool:
     return device.type != generator.device.type and device.type != "meta"
 
 
-def draw_new(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
+def sample_new(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
     """For a function that takes `device=`, and whose result is due on `device`."""
     drawn = func(*args, **{**kwargs, "device": kwargs["generator"].device})
     if drawn.requires_grad:  # a factory's result is a leaf
@@ -73,7 +73,7 @@ def _sample_like(func: Function, device: torch.device, args: Args, kwargs: Kwarg
     stranded = _stranded(args, kwargs)
     if stranded is None:
         return func(*args, **kwargs)
-    return draw_new(func, stranded[1].device, args, kwargs)
+    return sample_new(func, stranded[1].device, args, kwargs)
 
 
 def _fill(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
@@ -112,7 +112,7 @@ _SAMPLERS = (
     *PRIVATE_SAMPLERS,
 )
 
-DRAW_RULES: dict[Any, Callable[[Function, torch.device, Args, Kwargs], Any]] = {
+SAMPLING_RULES: dict[Any, Callable[[Function, torch.device, Args, Kwargs], Any]] = {
     **dict.fromkeys(_FILLS, _fill),
     **dict.fromkeys(_SAMPLERS, sample),
     **dict.fromkeys((torch.rand_like, torch.randint_like, torch.randn_like), _sample_like),

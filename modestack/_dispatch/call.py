@@ -7,11 +7,11 @@ from modestack._dispatch import under_compile
 from modestack._dispatch.device_mode import pass_on
 from modestack._functions.arguments import Shape, locate, outline, translated
 from modestack._functions.variants import describe
-from modestack._torch.dynamo import tracing
+from modestack._torch.dynamo import is_dynamo_compiling
 from modestack._torch.function_modes import modes_apply, pop, push
 
 if TYPE_CHECKING:
-    from modestack._dispatch.mode_group import Fused
+    from modestack._dispatch.mode_group import ModeGroup
 
 
 class Call:
@@ -29,7 +29,7 @@ class Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         handled: Callable[..., Any],
-        below: "Fused | None",
+        below: "ModeGroup | None",
     ) -> None:
         self.func = func
         self.args = args
@@ -57,7 +57,9 @@ class Call:
             return self._changed(changes).proceed()
         below = self._below
         if below is None or not modes_apply():
-            return (under_compile.call if tracing() else pass_on)(self.func, self.args, self.kwargs)
+            return (under_compile.call if is_dynamo_compiling() else pass_on)(
+                self.func, self.args, self.kwargs
+            )
         top = pop()
         if top is not below:  # the handler has opened a scope of its own
             push(top)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.device_mode import BACKWARD, enter
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import DeviceContext, depth, entries, entry_at, replace
 
@@ -27,7 +27,7 @@ class Descent(TorchFunctionMode):
         self.func = func
         self.modes = modes
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],

@@ -7,9 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from modestack._callsite import Site, where
-from modestack._devices.factories import RULES, Rule, place
+from modestack._devices.factories import RULES, Rule, apply_device
 from modestack._dispatch import under_compile
-from modestack._torch.dynamo import eager, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import (
     DeviceContext,
@@ -24,7 +24,7 @@ from modestack._torch.function_modes import (
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-class Placer(DeviceContext):
+class DeviceMode(DeviceContext):
     """A `DeviceContext`, so that torch's getter, checkpoints and compiler recognise it."""
 
     site: Site | None = None
@@ -36,7 +36,7 @@ class Placer(DeviceContext):
     def __repr__(self) -> str:
         return f"DeviceContext({str(self.device)!r})"
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -44,15 +44,15 @@ class Placer(DeviceContext):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if tracing():
-            return place_traced(self, func, args, kwargs or {})
+        if is_dynamo_compiling():
+            return apply_device_traced(self, func, args, kwargs or {})
         if func not in WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
         rule = WATCHED[func]
         if rule is None:
             return _backward(self, func, types, args, kwargs or {})
         try:
-            if rule is place and not kwargs:
+            if rule is apply_device and not kwargs:
                 return func(*args, device=self.device)
             return rule(func, self.device, args, kwargs or {})
         except Exception as error:
@@ -69,7 +69,7 @@ def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     """Makes a call. If only the pin is left, and would just pass it on, that hop is saved."""
     if depth() == 1 and func not in WATCHED:
         last = pop()  # faster than looking first
-        if isinstance(last, Placer):
+        if isinstance(last, DeviceMode):
             try:
                 return func(*args, **kwargs) if kwargs else func(*args)
             finally:
@@ -78,24 +78,27 @@ def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def place_traced(
-    placer: DeviceContext, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+def apply_device_traced(
+    device_mode: DeviceContext,
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     if func in RULES:
-        return RULES[func](func, placer.device, args, kwargs)
-    return under_compile.forward(placer, func, args, kwargs)
+        return RULES[func](func, device_mode.device, args, kwargs)
+    return under_compile.forward(device_mode, func, args, kwargs)
 
 
-def _blame(error: Exception, placer: DeviceContext) -> None:
+def _blame(error: Exception, device_mode: DeviceContext) -> None:
     if any(note.startswith("modestack: the default") for note in getattr(error, "__notes__", ())):
         return
-    site = where(getattr(placer, "site", None))
+    site = where(getattr(device_mode, "site", None))
     origin = f"set at {site}" if site else "set through torch"
-    error.add_note(f"modestack: the default device here is '{placer.device}', {origin}.")
+    error.add_note(f"modestack: the default device here is '{device_mode.device}', {origin}.")
 
 
 def _backward(
-    placer: DeviceContext,
+    device_mode: DeviceContext,
     func: Callable[..., Any],
     types: Iterable[type],
     args: tuple[Any, ...],
@@ -105,19 +108,19 @@ def _backward(
     stack = entries()
     try:
         if stack:  # we are a scope above the pin: take its place, and meet the call again there
-            replace(pinned_to(placer.device, stack))
+            replace(pinned_to(device_mode.device, stack))
             return func(*args, **kwargs)
-        scope = scope_passed(func, Placer.__torch_function__)
-        placer = placer if scope is None else Placer(scope.device)
-        replace([placer])
-        return enter(func, types, args, kwargs, [placer])
+        scope = scope_passed(func, DeviceMode.__torch_function__)
+        device_mode = device_mode if scope is None else DeviceMode(scope.device)
+        replace([device_mode])
+        return enter(func, types, args, kwargs, [device_mode])
     finally:
         replace(stack)
 
 
 def pinned_to(device: torch.device, stack: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
     """`stack` with `device` at the bottom, and no other."""
-    return [Placer(device), *[entry for entry in stack if not isinstance(entry, DeviceContext)]]
+    return [DeviceMode(device), *[entry for entry in stack if not isinstance(entry, DeviceContext)]]
 
 
 def enter(

@@ -7,7 +7,7 @@ from typing import Any
 from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.descend import can_descend, handle
-from modestack._functions.variants import describe, spellings
+from modestack._functions.variants import describe, variants
 from modestack._torch.dynamo import constant, precomputed, tracing_backward
 
 Handler = Callable[[Call], Any]
@@ -26,8 +26,8 @@ def collect(cls: type) -> Table:
             if functions or method is None:
                 table = {func: entry for func, entry in table.items() if entry[0] != name}
             for func in functions:
-                for spelling in spellings(func):
-                    other = own.setdefault(spelling, (name, func))
+                for variant in variants(func):
+                    other = own.setdefault(variant, (name, func))
                     if other[0] != name:
                         raise TypeError(_clash(base, other, (name, func)))
                 own[func] = name, func

@@ -17,16 +17,16 @@ from modestack._dispatch.device_mode import pass_on
 from modestack._dispatch.handlers import Handler, handler_for, traced_route
 from modestack._dispatch.under_compile import graphs
 from modestack._records import Record
-from modestack._torch.dynamo import eager, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import depth, entries, pop, push, replace
 
 # The topmost layer of a run that takes a function: its handler, the function whose argument names
 # that uses, the rest of the run, and the layer. A plain tuple, which unpacks fastest.
-_Step = tuple[Handler, Callable[..., Any], "Fused | None", Record]
+_Step = tuple[Handler, Callable[..., Any], "ModeGroup | None", Record]
 
 
-class Fused(TorchFunctionMode):
-    def __init__(self, record: Record, below: "Fused | None") -> None:
+class ModeGroup(TorchFunctionMode):
+    def __init__(self, record: Record, below: "ModeGroup | None") -> None:
         self.record = record
         self.below = below
         self.records: tuple[Record, ...] = (*below.records, record) if below else (record,)
@@ -34,10 +34,10 @@ class Fused(TorchFunctionMode):
         self.steps: dict[Callable[..., Any], _Step | None] = {}
 
     def __repr__(self) -> str:
-        return f"Fused({', '.join(map(repr, self.modes))})"
+        return f"ModeGroup({', '.join(map(repr, self.modes))})"
 
-    def chain(self) -> Iterator["Fused"]:
-        node: Fused | None = self
+    def chain(self) -> Iterator["ModeGroup"]:
+        node: ModeGroup | None = self
         while node is not None:
             yield node
             node = node.below
@@ -54,7 +54,7 @@ class Fused(TorchFunctionMode):
         self.steps[func] = step
         return step
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -62,7 +62,7 @@ class Fused(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if tracing():
+        if is_dynamo_compiling():
             return self._trace(func, types, args, kwargs or {})
         if self.steps.get(func, True) is None or (graphs.exist and graphs.made(sys._getframe(1))):
             return pass_on(func, args, kwargs)
@@ -116,31 +116,31 @@ class Fused(TorchFunctionMode):
         return under_compile.forward(self, func, args, kwargs)
 
 
-def unfused() -> list[TorchFunctionMode]:
+def ungrouped() -> list[TorchFunctionMode]:
     """The stack, bottom first, with each run taken apart."""
     modes: list[TorchFunctionMode] = []
     for entry in entries():
-        modes.extend(entry.modes if isinstance(entry, Fused) else [entry])
+        modes.extend(entry.modes if isinstance(entry, ModeGroup) else [entry])
     return modes
 
 
-def _withdraw(below: Fused, top: TorchFunctionMode | None) -> None:
+def _withdraw(below: ModeGroup, top: TorchFunctionMode | None) -> None:
     """Takes `below` off a stack that a handler has changed, say by enabling a mode."""
     stack: list[TorchFunctionMode] = []
     for entry in [*entries(), top] if top is not None else []:
-        if not isinstance(entry, Fused):
+        if not isinstance(entry, ModeGroup):
             stack.append(entry)
             continue
         run = None
         for record in entry.records:
             if record not in below.records:
-                run = Fused(record, run)
+                run = ModeGroup(record, run)
         if run is not None:
             stack.append(run)
     replace(stack)
 
 
-class _Declining(Fused):
+class _Declining(ModeGroup):
     """Answers its first call with NotImplemented, so that torch goes on to tensor subclasses."""
 
     asked = False
@@ -152,7 +152,7 @@ class _Declining(Fused):
         return NotImplemented
 
 
-def _decline(record: Record, below: Fused | None, func: Any, args: Any, kwargs: Any) -> Any:
+def _decline(record: Record, below: ModeGroup | None, func: Any, args: Any, kwargs: Any) -> Any:
     """Does what torch would have done had this layer, stacked by itself, declined the call."""
     push(_Declining(record, below))
     try:

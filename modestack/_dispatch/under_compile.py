@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from modestack._torch.dynamo import called_by_graph, constant, is_checkpoint, tracing
-from modestack._torch.dynamo_overridable import reveal
+from modestack._torch.dynamo import called_by_graph, constant, is_checkpoint, is_dynamo_compiling
+from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.dynamo_transformers import count_modes_in_traces
 from modestack._torch.function_modes import pop, push
 
@@ -24,7 +24,7 @@ class graphs:
 @constant
 def prepare() -> bool:
     """Makes Dynamo show modes what eager mode shows them."""
-    reveal()
+    update_overridable()
     count_modes_in_traces()
     return True
 
@@ -69,7 +69,7 @@ def _method_name(func: Any) -> str:
 
 def call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo records `x.unflatten(...)`, but looks into `Tensor.unflatten(x, ...)`, and fails."""
-    name = tracing() and _method_name(func)
+    name = is_dynamo_compiling() and _method_name(func)
     if name and (type(args[0]) is Tensor or type(args[0]) is Parameter):
         return getattr(args[0], name)(*args[1:], **kwargs)
     return func(*args, **kwargs)

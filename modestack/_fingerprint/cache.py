@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
 from modestack._fingerprint.summary import Fingerprint, changes, fingerprint, never_repeats
-from modestack._torch.dynamo import eager_frame
+from modestack._torch.dynamo import skip_own_frame
 
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
@@ -62,7 +62,7 @@ class _Cache(Generic[_R]):
         nearest = min((list(changes(old, key)) for old in known), key=lambda c: sum(map(len, c)))
         return "; ".join(phrases[0] for phrases in nearest)
 
-    @eager_frame
+    @skip_own_frame
     def get(self, key: Fingerprint, compute: Callable[[], _R]) -> _R:
         with self.lock:
             results = self.results
@@ -109,7 +109,7 @@ def cache_by_layout(fn: Any = None, /, *, maxsize: int | None = 128) -> Any:
     ordered = not inspect.isfunction(fn) or fn.__code__.co_flags & inspect.CO_VARKEYWORDS
 
     @functools.wraps(fn)
-    @eager_frame
+    @skip_own_frame
     def cached(*args: Any, **kwargs: Any) -> Any:
         key = fingerprint(*args, **(kwargs if ordered else dict(sorted(kwargs.items()))))
         return cache.get(key, functools.partial(fn, *args, **kwargs))

@@ -9,15 +9,15 @@ import torch
 
 from modestack._devices.resolve import with_current_index
 from modestack._dispatch.descend import Descent
-from modestack._dispatch.mode_group import unfused
+from modestack._dispatch.mode_group import ungrouped
 from modestack._fingerprint.key_diff import differences, show
 from modestack._fingerprint.keys import FIELDS, TEXT, Key, Keyer, Unkeyable, identity
 from modestack._scopes.device import get_default_device
 from modestack._scopes.mode import Mode
-from modestack._stack.state import StandIn
+from modestack._stack.state import MaskedDeviceContext
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dispatch_modes import EagerDispatchMode, dispatch_depth, dispatch_modes
-from modestack._torch.dynamo import break_graph, eager, tracing
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext, bare_device, depth, modes_apply
 from modestack._torch.global_state import autocasts, implicit_replication
 
@@ -105,16 +105,16 @@ def never_repeats(key: Fingerprint) -> str | None:
     return next(f"mode {show(mode)}" for mode in key._parts[3] if mode[1] is Unkeyable)
 
 
-@eager
+@skip_frame
 def fingerprint(*args: Any, **kwargs: Any) -> Fingerprint:
     """A hashable summary of these arguments and of this thread's settings and modes.
 
     Tensors count by layout, never by value. It holds no tensor, sends no message, and no mode sees
     it being taken. Raises `TypeError` for an argument that cannot be keyed.
     """
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
-    layers = unfused() if depth() and modes_apply() else []
+    layers = ungrouped() if depth() and modes_apply() else []
     keyer = Keyer()
     with no_torch_function():
         device = get_default_device() if layers else bare_device()
@@ -147,7 +147,7 @@ def _modes(layers: list[Any], default: torch.device) -> tuple[Key, ...]:
     keys: list[Key] = []
     below = bare_device()
     for layer in layers:
-        mode = layer.scope if isinstance(layer, StandIn) else layer
+        mode = layer.scope if isinstance(layer, MaskedDeviceContext) else layer
         if isinstance(mode, DeviceContext):
             below = mode.device if getattr(layer, "applies", True) else below
         elif not isinstance(mode, Descent):

@@ -99,7 +99,7 @@ def _python_functions(name: str) -> Iterator[FunctionType]:
 
 
 @functools.cache
-def _spellings_of(name: str) -> tuple[Any, ...]:
+def _variants_of(name: str) -> tuple[Any, ...]:
     found: list[Any] = []
     for alias in names_for(name):
         found += schemas.bindings(alias)
@@ -115,7 +115,7 @@ def operator_name(func: Any) -> str | None:
     """The operator of which `func` is a spelling, if it is one."""
     name = schemas.aten_name(func) or getattr(func, "__name__", "")
     for candidate in (OPERATORS.get(name), _OPERATOR_OF.get(name), name, name.lstrip("_")):
-        if candidate and func in _spellings_of(candidate):
+        if candidate and func in _variants_of(candidate):
             return candidate
     return None
 
@@ -127,10 +127,10 @@ def normalised(func: Any) -> Any:
     return schemas.as_called(func)
 
 
-def spellings(func: Any) -> tuple[Any, ...]:
+def variants(func: Any) -> tuple[Any, ...]:
     """Every function with the meaning of `func`, itself included."""
     if (name := operator_name(func)) is not None:
-        return _spellings_of(name)
+        return _variants_of(name)
     if (packet := schemas.packet_of(func)) is not None:
         return (packet, *schemas.overloads(packet))
     if isinstance(func, FunctionType):  # `torch.unique` and `x.unique`
@@ -176,14 +176,14 @@ def is_visible(func: Any) -> bool:
     return schemas.aten(func.__name__) is not None or any(func in group for group in listed)
 
 
-def arrivals(func: Any) -> tuple[Any, ...]:
+def seen_as(func: Any) -> tuple[Any, ...]:
     """What a mode may receive when `func` is called. Raises if that is nothing."""
     func = normalised(func)
     if not callable(func):
         raise TypeError(f"{func!r} is not a function: pass one such as torch.add")
     if is_visible(func):
         return (func,)
-    others = tuple(filter(is_visible, spellings(func)))
+    others = tuple(filter(is_visible, variants(func)))
     if not others or func in _UNSEEN:
         raise TypeError(
             f"no mode can see {describe(func)}: torch does not pass its calls to "

@@ -4,14 +4,14 @@ A forked worker cannot use the device at all. What a worker then sets for itself
 """
 
 from modestack._devices.factories import is_accelerator
-from modestack._dispatch.device_mode import Placer
+from modestack._dispatch.device_mode import DeviceMode
 from modestack._scopes.device import device, get_default_device, set_default_device
 from modestack._torch.cpu_only import at_worker_start
 from modestack._torch.function_modes import entries
 
 
 def _return_to_cpu() -> None:
-    if not any(isinstance(entry, Placer) for entry in entries()):
+    if not any(isinstance(entry, DeviceMode) for entry in entries()):
         return  # a default of torch's own is none of our business
     if is_accelerator(get_default_device()):
         set_default_device("cpu")

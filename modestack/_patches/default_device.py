@@ -14,7 +14,7 @@ from modestack._devices.resolve import DeviceLike
 from modestack._records import Record
 from modestack._scopes.device import get_default_device, set_default_device
 from modestack._stack.state import read
-from modestack._torch.dynamo import eager, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_bodies import with_globals
 from modestack._torch.function_modes import DeviceContext
 
@@ -29,9 +29,9 @@ def _covers_default(record: Record) -> bool:
     return record.kind in ("device", "suspension") or isinstance(record.value, DeviceContext)
 
 
-@eager
+@skip_frame
 def get() -> torch.device:
-    if tracing():
+    if is_dynamo_compiling():
         return get_default_device()
     answer: torch.device = _torchs_getter()
     records = read().records
@@ -43,7 +43,7 @@ def get() -> torch.device:
     return given.setdefault((answer, default), torch.device(answer))
 
 
-@eager
+@skip_frame
 def set_(device: DeviceLike | None) -> None:
     for scope in read().records:
         for (_, default), answer in list(_answers.get(scope, {}).items()):
@@ -55,14 +55,14 @@ def set_(device: DeviceLike | None) -> None:
 # These replace the code of torch's functions, and so run with torch's globals.
 
 
-@eager
+@skip_frame
 def setter(device: DeviceLike | None) -> None:
     from modestack._patches.default_device import set_
 
     set_(device)
 
 
-@eager
+@skip_frame
 def getter() -> torch.device:
     from modestack._patches.default_device import get
 

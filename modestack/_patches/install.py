@@ -15,12 +15,12 @@ import torch
 from modestack._carry.carrier import Carried, Carrier
 from modestack._carry.checkpoint import Recompute
 from modestack._carry.snapshot import snapshot
-from modestack._dispatch.device_mode import Placer
+from modestack._dispatch.device_mode import DeviceMode
 from modestack._patches.default_device import getter, setter
 from modestack._patches.transformer_fastpath import with_fast_path
 from modestack._scopes.device import set_default_device
 from modestack._stack.state import read, write
-from modestack._torch.dynamo import called_by_graph, eager
+from modestack._torch.dynamo import called_by_graph, skip_frame
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_modes import DeviceContext
 from modestack._torch.patch_points import CheckpointFrame, rewrap_recomputed
@@ -36,7 +36,7 @@ def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
     # The functions' code, not the names in `torch`, so that names imported earlier follow.
     yield _Patch(torch.set_default_device, "__code__", lambda _: setter.__code__)
     yield _Patch(torch.get_default_device, "__code__", lambda _: getter.__code__)
-    yield _Patch(DeviceContext, "__torch_function__", lambda _: Placer.__torch_function__)
+    yield _Patch(DeviceContext, "__torch_function__", lambda _: DeviceMode.__torch_function__)
     yield _Patch(torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward)
     yield _Patch(CheckpointFrame, "__init__", _checkpoint_frame)
     for module in MODULES:
@@ -132,7 +132,7 @@ def _apply(patches: list[_Patch]) -> None:
             _applied[key] = original
 
 
-@eager
+@skip_frame
 def install(tasks: bool = True, threads: bool = False) -> None:
     """Makes torch's own spellings keep modestack's rules. For applications, not libraries.
 
@@ -144,7 +144,7 @@ def install(tasks: bool = True, threads: bool = False) -> None:
     write(state, state.records)  # adopts a default that torch's setter has left
 
 
-@eager
+@skip_frame
 def uninstall() -> None:
     """Puts back everything that `install` rebound. The default and open scopes stay."""
     _apply([])

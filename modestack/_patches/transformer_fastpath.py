@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from modestack._dispatch import under_compile
 from modestack._dispatch.handlers import has_fallback
-from modestack._dispatch.mode_group import Fused
+from modestack._dispatch.mode_group import ModeGroup
 from modestack._functions.variants import normalised
-from modestack._stack.state import StandIn
-from modestack._torch.dynamo import eager_frame, tracing
+from modestack._stack.state import MaskedDeviceContext
+from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_bodies import with_check, with_globals
 from modestack._torch.function_modes import DeviceContext, entries, replace
@@ -53,10 +53,10 @@ def _stays_out(cls: Any) -> bool:
 
 def _nobody_minds(stack: Iterable[object]) -> bool:
     for entry in stack:
-        if isinstance(entry, Fused):
+        if isinstance(entry, ModeGroup):
             if not all(_stays_out(type(mode)) for mode in entry.modes):
                 return False
-        elif not isinstance(entry, DeviceContext | StandIn):
+        elif not isinstance(entry, DeviceContext | MaskedDeviceContext):
             return False
     return True
 
@@ -79,9 +79,9 @@ def _is_all_torch(module: nn.Module) -> bool:
 def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
     unasked = with_check(forward, _subclasses_only) or forward
 
-    @eager_frame
+    @skip_own_frame
     def run(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if tracing():
+        if is_dynamo_compiling():
             under_compile.prepare()  # the stack may hold only other people's modes
             return forward(module, *args, **kwargs)
         if module.training:

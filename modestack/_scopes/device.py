@@ -16,10 +16,10 @@ from modestack._errors import StackError
 from modestack._records import Record
 from modestack._stack import device_shortcut
 from modestack._stack.enter_exit import close_scope, open_scope
-from modestack._stack.state import StandIn, read, set_default
+from modestack._stack.state import MaskedDeviceContext, read, set_default
 from modestack._torch.disable import without_torch_function
-from modestack._torch.dynamo import break_graph, eager, tracing
-from modestack._torch.dynamo_overridable import reveal
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
+from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.function_modes import (
     DeviceContext,
     bare_device,
@@ -35,14 +35,14 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _named = functools.lru_cache(maxsize=256)(without_torch_function(resolve))
 
 
-@eager
+@skip_frame
 def set_default_device(device: DeviceLike | None) -> torch.device | None:
     """Sets where this thread's factories put tensors, and returns the previous default.
 
     An open device scope wins until it ends. `None` removes the default. "auto" is this process's
     accelerator if it has one, and otherwise cpu.
     """
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
     state = read()
     if state.lifted is not None and in_handler():
@@ -50,7 +50,7 @@ def set_default_device(device: DeviceLike | None) -> torch.device | None:
             "The default device cannot be set from inside a torch call that it is applying to, "
             "such as a tensor subclass's handler. Use `with modestack.device(...)` there."
         )
-    reveal()
+    update_overridable()
     record = None
     if device is not None:
         record = Record("default", resolve_default(device), None, caller(), state.suspensions)
@@ -58,15 +58,15 @@ def set_default_device(device: DeviceLike | None) -> torch.device | None:
     return None if old is None else old.value
 
 
-@eager
+@skip_frame
 def get_default_device() -> torch.device:
     """Where a factory would put a tensor now. Unlike torch's getter, it starts no backend."""
     for entry in reversed(entries()):
-        if isinstance(entry, StandIn) and entry.applies:
+        if isinstance(entry, MaskedDeviceContext) and entry.applies:
             entry = entry.scope
         if isinstance(entry, DeviceContext):
-            return entry.device if tracing() else with_current_index(entry.device)
-    return torch.device("cpu") if tracing() else bare_device()
+            return entry.device if is_dynamo_compiling() else with_current_index(entry.device)
+    return torch.device("cpu") if is_dynamo_compiling() else bare_device()
 
 
 class device(DeviceContext):
@@ -78,29 +78,31 @@ class device(DeviceContext):
 
     prev_mode = None
 
-    @eager
+    @skip_frame
     def __init__(self, device: DeviceLike) -> None:
-        self.device = resolve(device) if tracing() or type(device) is not str else _named(device)
+        self.device = (
+            resolve(device) if is_dynamo_compiling() or type(device) is not str else _named(device)
+        )
 
     def __repr__(self) -> str:
         return f"modestack.device({str(self.device)!r})"
 
-    @eager
+    @skip_frame
     def __enter__(self) -> torch.device:
-        if tracing():
+        if is_dynamo_compiling():
             push(self)
         elif not device_shortcut.enter(self, self.device):
             open_scope("device", self.device, self)
         return self.device
 
-    @eager
+    @skip_frame
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if tracing():
+        if is_dynamo_compiling():
             pop()
         elif not device_shortcut.leave(self):
             close_scope(self, error)
@@ -108,7 +110,7 @@ class device(DeviceContext):
     def __call__(self, function: _F) -> _F:
         return scoped(function, self)
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],

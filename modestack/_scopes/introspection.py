@@ -10,13 +10,13 @@ from modestack._callsite import where
 from modestack._dispatch.descend import Descent
 from modestack._dispatch.device_mode import WATCHED
 from modestack._dispatch.handlers import handler_for
-from modestack._dispatch.mode_group import unfused
-from modestack._functions.variants import arrivals
+from modestack._dispatch.mode_group import ungrouped
+from modestack._functions.variants import seen_as
 from modestack._scopes.matching import matches, require_selectors
 from modestack._scopes.mode import Mode
 from modestack._stack.enter_exit import check_invariants
-from modestack._stack.state import Pin, StandIn, read
-from modestack._torch.dynamo import break_graph, eager, tracing
+from modestack._stack.state import MaskedDeviceContext, PinnedDevice, read
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext
 
 _M = TypeVar("_M", bound=TorchFunctionMode)
@@ -37,7 +37,7 @@ class Layer:
 
     def _identity(self) -> object:
         # The pin is rebuilt whenever the device changes, and when it changes back.
-        which = self.mode.device if isinstance(self.mode, Pin) else id(self.mode)
+        which = self.mode.device if isinstance(self.mode, PinnedDevice) else id(self.mode)
         return which, self.opened_at
 
 
@@ -61,56 +61,58 @@ def _name(mode: TorchFunctionMode) -> str:
     return repr(mode).partition("\n")[0]
 
 
-@eager
+@skip_frame
 def stack() -> tuple[Layer, ...]:
     """The layers that are on, bottom first, each `Mode` by itself. It prints as a table."""
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
     unmatched = [record for record in read().active() if record.is_layer]
     layers = []
-    for entry in unfused():
-        mode = entry.scope if isinstance(entry, StandIn) else entry
+    for entry in ungrouped():
+        mode = entry.scope if isinstance(entry, MaskedDeviceContext) else entry
         record = next((r for r in unmatched if r.value is mode), None)
         if record is not None:
             unmatched.remove(record)
-        site = mode.site if isinstance(mode, Pin) else record.site if record else None
-        if not isinstance(mode, Descent) and (not isinstance(entry, StandIn) or entry.applies):
+        site = mode.site if isinstance(mode, PinnedDevice) else record.site if record else None
+        if not isinstance(mode, Descent) and (
+            not isinstance(entry, MaskedDeviceContext) or entry.applies
+        ):
             layers.append(Layer(mode, where(site)))
     return _Layers(layers)
 
 
-@eager
+@skip_frame
 def find(kind: type[_M]) -> _M | None:
     """The innermost mode of this class that is on, or None.
 
     A handler finds only the layers below it.
     """
     selectors = require_selectors((kind,))
-    for mode in reversed(unfused()):
+    for mode in reversed(ungrouped()):
         if matches(mode, selectors):
             return mode  # type: ignore[return-value]
     return None
 
 
-@eager
+@skip_frame
 def explain(func: Callable[..., Any]) -> tuple[Layer, ...]:
     """The layers that a call of `func` would pass through, in that order: the top one first.
 
     There is no telling what other people's modes do, so they are always listed.
     """
-    arriving = arrivals(func)
+    arriving = seen_as(func)
 
     def involved(mode: TorchFunctionMode) -> bool:
         if isinstance(mode, Mode):
-            return any(handler_for(mode, spelling) for spelling in arriving)
+            return any(handler_for(mode, variant) for variant in arriving)
         return not isinstance(mode, DeviceContext) or any(f in WATCHED for f in arriving)
 
     return _Layers(layer for layer in reversed(stack()) if involved(layer.mode))
 
 
-@eager
+@skip_frame
 def check() -> None:
     """Raises `StackError` if the pin is missing, doubled or not in slot 0. It changes nothing."""
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
     check_invariants()

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from modestack._dispatch.call import Call
 from modestack._dispatch.handlers import Table, collect, handler_for, has_fallback, trace
 from modestack._dispatch.under_compile import graphs
-from modestack._functions.variants import arrivals, normalised
+from modestack._functions.variants import normalised, seen_as
 from modestack._stack.enter_exit import close_scope, open_scope
-from modestack._torch.dynamo import eager, tracing
-from modestack._torch.dynamo_overridable import reveal, want
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
+from modestack._torch.dynamo_overridable import register_overridable, update_overridable
 from modestack._torch.function_modes import pop, push
 
 _H = TypeVar("_H", bound=Callable[..., Any])
@@ -27,7 +27,7 @@ def handles(*functions: Any) -> Callable[[_H], _H]:
     if not functions:
         raise TypeError("@handles needs the functions to handle, as in @handles(torch.add)")
     for func in functions:
-        arrivals(func)
+        seen_as(func)
 
     def mark(method: _H) -> _H:
         handled = (*map(normalised, functions), *getattr(method, "_modestack_handles", ()))
@@ -53,7 +53,7 @@ class Mode(TorchFunctionMode):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._modestack_handlers = collect(cls)
-        want(cls._modestack_handlers, everything=has_fallback(cls))
+        register_overridable(cls._modestack_handlers, everything=has_fallback(cls))
 
     def fallback(self, call: Call) -> Any:
         """Override this to take every call that no handler takes."""
@@ -65,29 +65,29 @@ class Mode(TorchFunctionMode):
         """Override this to say what in the mode matters to `fingerprint`."""
         return NotImplemented  # type: ignore[no-any-return]
 
-    @eager
+    @skip_frame
     def __enter__(self) -> Self:
-        if tracing():
+        if is_dynamo_compiling():
             push(self)
         else:
-            reveal(type(self), (func for _, func in self._modestack_handlers.values()))
+            update_overridable(type(self), (func for _, func in self._modestack_handlers.values()))
             fusable = type(self).__torch_function__ is Mode.__torch_function__
             open_scope("fused" if fusable else "foreign", self, self)
         return self
 
-    @eager
+    @skip_frame
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if tracing():
+        if is_dynamo_compiling():
             pop()
         else:
             close_scope(self, error)
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -97,7 +97,7 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         # Reached only when the mode is on the stack by itself, as compiled code puts it there.
         kwargs = {**kwargs} if kwargs else {}
-        if tracing():
+        if is_dynamo_compiling():
             return trace(self, func, args, kwargs)
         found = handler_for(self, func)
         if found is None or (graphs.exist and graphs.made(sys._getframe(1))):

@@ -5,13 +5,13 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from modestack._carry.decorators import scoped
-from modestack._dispatch.device_mode import Placer
-from modestack._dispatch.mode_group import unfused
+from modestack._dispatch.device_mode import DeviceMode
+from modestack._dispatch.mode_group import ungrouped
 from modestack._records import Record
 from modestack._scopes.matching import Selector, matches, require_selectors
 from modestack._scopes.under_compile import begin, end
 from modestack._stack.enter_exit import close_scope, open_scope
-from modestack._torch.dynamo import eager, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -25,24 +25,24 @@ class _Suspension:
 
     def _hides(self, record: Record) -> bool:
         if record.is_pinned:
-            return self._hides_mode(record.owner) or self._hides_mode(Placer(record.value))
+            return self._hides_mode(record.owner) or self._hides_mode(DeviceMode(record.value))
         return self._hides_mode(record.value)
 
-    @eager
+    @skip_frame
     def __enter__(self) -> None:
-        if tracing():
-            begin(self, [mode for mode in unfused() if not self._hides_mode(mode)])
+        if is_dynamo_compiling():
+            begin(self, [mode for mode in ungrouped() if not self._hides_mode(mode)])
         else:
             open_scope("suspension", self._hides, self)
 
-    @eager
+    @skip_frame
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if tracing():
+        if is_dynamo_compiling():
             end(self)
         else:
             close_scope(self, error)
@@ -58,11 +58,11 @@ class suspend(_Suspension):
     is turned on inside the block is on. Other threads are not affected.
     """
 
-    @eager
+    @skip_frame
     def __init__(self, *modes: Selector) -> None:
         super().__init__()
         # The pin is rebuilt all the time, so any pin stands for the device.
-        selectors = [Placer if isinstance(mode, Placer) else mode for mode in modes]
+        selectors = [DeviceMode if isinstance(mode, DeviceMode) else mode for mode in modes]
         self._selectors = require_selectors(tuple(selectors))
 
     def __repr__(self) -> str:

@@ -13,14 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from modestack._callsite import Site, caller
 from modestack._carry.decorators import scoped
-from modestack._dispatch.mode_group import unfused
-from modestack._records import NOTHING, Record, Stray
+from modestack._dispatch.mode_group import ungrouped
+from modestack._records import NOTHING, ExternalMode, Record
 from modestack._scopes.device import device
 from modestack._scopes.matching import Selector, matches, require_selectors
 from modestack._scopes.under_compile import begin, end
 from modestack._stack.enter_exit import leaving, report
 from modestack._stack.state import State, read, write
-from modestack._torch.dynamo import break_graph, eager, tracing
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -51,8 +51,8 @@ class _Adopted(Record):
 
     def returned(self, state: State) -> Record:
         old = self.original
-        if isinstance(old, Stray):
-            return Stray(self.value, state.suspensions)
+        if isinstance(old, ExternalMode):
+            return ExternalMode(self.value, state.suspensions)
         return Record(old.kind, old.value, old.owner, old.site, state.suspensions, state.away)
 
 
@@ -105,7 +105,7 @@ class use:
     if none does. Scopes may be left in any order, and other threads do not see them.
     """
 
-    @eager
+    @skip_frame
     def __init__(self, *modes: TorchFunctionMode, below: Selector | None = None) -> None:
         self._loans = [_Loan(_require_mode(mode)) for mode in modes]
         self._below = require_selectors(() if below is None else (below,))
@@ -117,10 +117,10 @@ class use:
                 return state.records.index(record)
         return len(state.records)
 
-    @eager
+    @skip_frame
     def __enter__(self) -> None:
-        if tracing():
-            stack = unfused()
+        if is_dynamo_compiling():
+            stack = ungrouped()
             matching = [i for i, mode in enumerate(stack) if matches(mode, self._below)]
             index = matching[0] if matching else len(stack)
             begin(self, [*stack[:index], *[loan.mode for loan in self._loans], *stack[index:]])
@@ -131,14 +131,14 @@ class use:
                 opened.push(loan.close)
             opened.pop_all()
 
-    @eager
+    @skip_frame
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        if tracing():
+        if is_dynamo_compiling():
             end(self)
             return None
         exits = ExitStack()
@@ -156,10 +156,10 @@ class Handle:
     def __init__(self, loan: _Loan) -> None:
         self._loan: _Loan | None = loan
 
-    @eager
+    @skip_frame
     def remove(self) -> None:
         """Turns the mode off, on the thread that enabled it. A second call does nothing."""
-        if tracing():
+        if is_dynamo_compiling():
             break_graph()
         loan = self._loan
         if loan is None:
@@ -176,13 +176,13 @@ def _above_enabled(state: State) -> int:
     return max((i + 1 for i, record in enumerate(state.records) if record.enabled), default=0)
 
 
-@eager
+@skip_frame
 def enable(mode: TorchFunctionMode) -> Handle:
     """Turns `mode` on for this thread, until the handle's `remove()`.
 
     It goes above the pin and the modes enabled earlier, and below every scope.
     """
-    if tracing():
+    if is_dynamo_compiling():
         break_graph()
     loan = _Loan(_require_mode(mode), enabled=True)
     loan.open(_above_enabled)

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from modestack._callsite import caller
-from modestack._stack.state import Pin, StandIn
+from modestack._stack.state import MaskedDeviceContext, PinnedDevice
 from modestack._torch.function_modes import (
     DeviceContext,
     depth,
@@ -32,9 +32,9 @@ def enter(owner: object, device: torch.device) -> bool:
     """Opens the scope, unless that takes more than a new pin."""
     under = getattr(record_of_default, "device_context", None)
     size = depth()
-    if under is not None and not (size and entry_at(0) is under and type(under) is Pin):
+    if under is not None and not (size and entry_at(0) is under and type(under) is PinnedDevice):
         return False
-    pin = _new(Pin)
+    pin = _new(PinnedDevice)
     above: Sequence[TorchFunctionMode] = ()
     if size == 0:
         push(pin)
@@ -43,7 +43,7 @@ def enter(owner: object, device: torch.device) -> bool:
         push(pin)
     else:
         above = entries()[under is not None :]
-        if any(isinstance(entry, DeviceContext | StandIn) for entry in above):
+        if any(isinstance(entry, DeviceContext | MaskedDeviceContext) for entry in above):
             return False
         replace([pin, *above])
     frame = sys._getframe(2)
@@ -58,7 +58,7 @@ def enter(owner: object, device: torch.device) -> bool:
 def leave(owner: object) -> bool:
     """Closes the scope, if `enter` opened it and all is as it was then."""
     pin = getattr(record_of_default, "device_context", None)
-    if type(pin) is not Pin or pin.quick is None:
+    if type(pin) is not PinnedDevice or pin.quick is None:
         return False
     opener, under, above, state = pin.quick
     if opener is not owner or state is not notes.state:

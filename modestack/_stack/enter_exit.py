@@ -6,8 +6,8 @@ import torch
 
 from modestack._callsite import caller, where
 from modestack._errors import StackError
-from modestack._records import Kind, Record, Stray
-from modestack._stack.state import Pin, State, add, read, undo, write
+from modestack._records import ExternalMode, Kind, Record
+from modestack._stack.state import PinnedDevice, State, add, read, undo, write
 from modestack._torch.function_modes import in_handler
 
 _CAUSES = (
@@ -49,8 +49,8 @@ def leaving(owner: object) -> tuple[State, Record | None, str | None]:
         return state, None, complaint
 
     lost = (state.away - record.away) | state.away.intersection([record])
-    lost = frozenset(r for r in lost if not isinstance(r, Stray))
-    if isinstance(state.lifted, Pin) and _pin_was_taken(state):
+    lost = frozenset(r for r in lost if not isinstance(r, ExternalMode))
+    if isinstance(state.lifted, PinnedDevice) and _pin_was_taken(state):
         lost |= state.away.intersection(state.lifted.records)
     if not lost and state.fault is None:
         return state, record, None

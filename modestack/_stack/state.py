@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from modestack._callsite import caller
 from modestack._dispatch import under_compile
-from modestack._dispatch.device_mode import Placer
-from modestack._dispatch.mode_group import Fused
-from modestack._records import NOTHING, Record, Stray
-from modestack._torch.dynamo import eager
+from modestack._dispatch.device_mode import DeviceMode
+from modestack._dispatch.mode_group import ModeGroup
+from modestack._records import NOTHING, ExternalMode, Record
+from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_modes import (
     DeviceContext,
     entries,
@@ -32,15 +32,17 @@ from modestack._torch.function_modes import (
 )
 
 
-class Pin(Placer):
+class PinnedDevice(DeviceMode):
     """The entry in slot 0: the default, if there is one, and the open `ms.device` scopes."""
 
     # Set by `_quick`, which makes the pin and nothing else: the scope's owner, the pin that this
     # one displaced, the rest of the stack, and the thread's state at the time.
-    quick: tuple[object, "Pin | None", Sequence[TorchFunctionMode], "State | None"] | None = None
+    quick: (
+        tuple[object, "PinnedDevice | None", Sequence[TorchFunctionMode], "State | None"] | None
+    ) = None
 
     @classmethod
-    def of(cls, records: tuple[Record, ...]) -> "Pin":
+    def of(cls, records: tuple[Record, ...]) -> "PinnedDevice":
         pin = cls(records[-1].value)
         pin.site, pin.records = records[-1].site, records
         return pin
@@ -57,13 +59,13 @@ class Pin(Placer):
         _entries[self.records] = self
         return self.records
 
-    @eager
+    @skip_frame
     def __enter__(self) -> None:
         # Torch's checkpoint enters, for the recompute, the context that it found in the forward.
         state = read()
         add(state, Record("device", self.device, self, self.site or caller(), state.suspensions))
 
-    @eager
+    @skip_frame
     def __exit__(self, *exception: object) -> None:
         state = read()
         record = state.innermost(self)
@@ -74,10 +76,10 @@ class Pin(Placer):
         # end of a `with torch.device` block would pop someone else's mode. So disguise those.
         set_default(None, state)
         stack = entries()
-        replace([StandIn(e, None) if _is_torch_scope(e) else e for e in stack])
+        replace([MaskedDeviceContext(e, None) if _is_torch_scope(e) else e for e in stack])
 
 
-class StandIn(TorchFunctionMode):
+class MaskedDeviceContext(TorchFunctionMode):
     """Keeps the slot of a `with torch.device` scope, whose exit pops whatever is on top.
 
     It does nothing while `masked_by`, an `ms.device` scope opened later, has the say.
@@ -88,7 +90,7 @@ class StandIn(TorchFunctionMode):
         self.masked_by = masked_by
         self.applies = masked_by is None
 
-    @eager
+    @skip_frame
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -102,7 +104,7 @@ class StandIn(TorchFunctionMode):
 
 
 def _is_torch_scope(entry: object) -> bool:
-    return isinstance(entry, DeviceContext) and not isinstance(entry, Pin)
+    return isinstance(entry, DeviceContext) and not isinstance(entry, PinnedDevice)
 
 
 class State:
@@ -174,7 +176,7 @@ def read() -> State:
 
 def _unpack(entry: TorchFunctionMode) -> Iterator[Record | TorchFunctionMode]:
     """The records in an entry of ours; any other entry as it is."""
-    if isinstance(entry, Pin | Fused):
+    if isinstance(entry, PinnedDevice | ModeGroup):
         yield from entry.records
     else:
         yield entry
@@ -185,12 +187,12 @@ def _reconcile(known: State) -> State:
     stack = entries()
     pin = recorded()
     records = list(known.records)
-    if isinstance(pin, Pin) and pin.quick and pin is not known.pin:
+    if isinstance(pin, PinnedDevice) and pin.quick and pin is not known.pin:
         records += [record for record in pin.records if record not in records]
     hidden = set(_hidden(records))
     inside = known.suspensions
 
-    pins = [index for index, entry in enumerate(stack) if isinstance(entry, Pin)]
+    pins = [index for index, entry in enumerate(stack) if isinstance(entry, PinnedDevice)]
     fault = None
     if len(pins) > 1:
         fault = f"{len(pins)} pins are on the stack"
@@ -199,10 +201,10 @@ def _reconcile(known: State) -> State:
 
     found: list[Record | TorchFunctionMode] = []
     for entry in stack:
-        if entry is pin and pin is not None and not isinstance(pin, Pin):
+        if entry is pin and pin is not None and not isinstance(pin, PinnedDevice):
             # Torch's own setter has run. It keeps the pin that it displaced as `prev_mode`.
             found.append(Record("default", pin.device, inside=inside))
-            if isinstance(pin.prev_mode, Pin):
+            if isinstance(pin.prev_mode, PinnedDevice):
                 found.extend(r for r in pin.prev_mode.records if r.kind != "default")
         else:
             found.extend(_unpack(entry))
@@ -219,7 +221,7 @@ def _reconcile(known: State) -> State:
 
     def still_counts(record: Record) -> bool:
         if record.kind != "default":
-            if record in seen or record in hidden or not isinstance(record, Stray):
+            if record in seen or record in hidden or not isinstance(record, ExternalMode):
                 return True
             return record.value is not None and in_handler()  # or else its block has ended
         if defaults:  # a new default also replaces a suspended one
@@ -229,12 +231,14 @@ def _reconcile(known: State) -> State:
     records = list(filter(still_counts, records))
     away = frozenset(r for r in _active(records, NOTHING) if r not in seen)
     away |= known.away & hidden  # a suspension's end must not bring these back
-    settled = not (fault or lifted or _strays(records)) and (pin is None or isinstance(pin, Pin))
+    settled = not (fault or lifted or _strays(records)) and (
+        pin is None or isinstance(pin, PinnedDevice)
+    )
     return State(tuple(records), away, stack if settled else None, pin, lifted, known.held, fault)
 
 
 def _strays(records: Iterable[Record]) -> list[Record]:
-    return [record for record in records if type(record) is Stray]
+    return [record for record in records if type(record) is ExternalMode]
 
 
 def _restored(records: Sequence[Record], record: Record) -> bool:
@@ -258,20 +262,20 @@ def _identify(
             index = records.index(item) if item in records else None
             record = item
         else:
-            mode = item.scope if isinstance(item, StandIn) else item
+            mode = item.scope if isinstance(item, MaskedDeviceContext) else item
             candidates = (
                 i
                 for i, r in enumerate(records[start:], start)
                 if r.kind == "foreign" and r.value is mode and r not in hidden
             )
             index = next(candidates, None)
-            record = Stray(mode, inside) if index is None else records[index]
+            record = ExternalMode(mode, inside) if index is None else records[index]
         seen.add(record)
         if index is None and record.is_pinned:
             records.append(record)
         elif index is None:
             new.append(record)
-            if isinstance(item, StandIn) and item.masked_by in records[start:]:
+            if isinstance(item, MaskedDeviceContext) and item.masked_by in records[start:]:
                 index = records.index(item.masked_by)
         if index is not None and record.is_layer:
             records[index:index] = new
@@ -302,7 +306,7 @@ def write(
     replace(stack)
 
     gone = state.lifted if lifted else None
-    pin = stack[0] if stack and isinstance(stack[0], Pin) else gone
+    pin = stack[0] if stack and isinstance(stack[0], PinnedDevice) else gone
     set_recorded(pin)
     new = notes.state = State(records, away, None if strays or gone else stack, pin, gone, held)
     return new
@@ -319,10 +323,10 @@ def _build(active: Sequence[Record]) -> list[TorchFunctionMode]:
     scopes = [record for record in active if record.kind == "device"]
     pinned = (*[record for record in active if record.kind == "default"][-1:], *scopes)
     if pinned:
-        stack.append(_entries.get(pinned) or _entries.setdefault(pinned, Pin.of(pinned)))
+        stack.append(_entries.get(pinned) or _entries.setdefault(pinned, PinnedDevice.of(pinned)))
 
     masked_by = scopes[-1] if scopes else None
-    run: Fused | None = None
+    run: ModeGroup | None = None
     for record in active:
         if record is masked_by:
             masked_by = None
@@ -330,13 +334,13 @@ def _build(active: Sequence[Record]) -> list[TorchFunctionMode]:
             if run is not None:
                 stack.pop()
             key = record, run
-            run = _entries.get(key) or _entries.setdefault(key, Fused(record, run))
+            run = _entries.get(key) or _entries.setdefault(key, ModeGroup(record, run))
             stack.append(run)
         elif record.kind == "foreign":
             run = None
             mode = record.value
             masked = masked_by is not None and isinstance(mode, DeviceContext)
-            stack.append(StandIn(mode, masked_by) if masked else mode)
+            stack.append(MaskedDeviceContext(mode, masked_by) if masked else mode)
     return stack
 
 

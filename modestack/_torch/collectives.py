@@ -14,7 +14,7 @@ from torch import Tensor
 from modestack._torch import private_names, require_in_source
 from modestack._torch.data_access import tensors_in
 from modestack._torch.disable import no_torch_function
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 
 with private_names():
     from torch._C import (
@@ -66,7 +66,7 @@ def dispatch_collectives_to(subclass: type[Tensor]) -> None:
 def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.Library:
     """The cache keeps the kernels registered."""
 
-    @eager
+    @skip_frame
     def kernel(op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(tensor, subclass) for tensor in tensors_in(args)):
             return subclass.__torch_dispatch__(op, (subclass,), args, kwargs)

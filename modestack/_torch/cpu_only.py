@@ -16,14 +16,19 @@ with private_names():
     from torch import _sample_dirichlet, _standard_gamma
     from torch.utils.data._utils.worker import _worker_loop
 
-__all__ = ["PRIVATE_SAMPLERS", "at_worker_start", "called_for_bookkeeping", "pack_padded_sequence"]
+__all__ = [
+    "PRIVATE_SAMPLERS",
+    "at_worker_start",
+    "called_by_cpu_only_module",
+    "pack_padded_sequence",
+]
 
 PRIVATE_SAMPLERS = (_sample_dirichlet, _standard_gamma)
 
 # In these modules, a factory that names no device means the host: an optimizer's step counts, a
 # checkpoint's staging buffers, a loaded tensor, a constant for parameters that may be on the cpu.
 # The arguments of such a call look like anyone's, so only its caller gives it away.
-_BOOKKEEPERS = (
+_CPU_ONLY_MODULES = (
     "torch._utils",
     "torch.distributed._state_dict_utils",
     "torch.distributed.checkpoint.",
@@ -37,7 +42,7 @@ _BOOKKEEPERS = (
 )
 
 
-def called_for_bookkeeping() -> bool:
+def called_by_cpu_only_module() -> bool:
     """Whether the call that has come down the stack to the present rule is a bookkeeper's."""
     frame: FrameType | None = sys._getframe(2)
     proceeding = False  # a handler of ours lies between its `proceed` and its mode
@@ -47,7 +52,7 @@ def called_for_bookkeeping() -> bool:
         elif (role := _role(frame.f_globals.get("__name__"))) == "ours":
             proceeding = True
         elif not proceeding:
-            return role == "bookkeeper"
+            return role == "cpu only"
         frame = frame.f_back
     return False
 
@@ -56,7 +61,7 @@ def called_for_bookkeeping() -> bool:
 def _role(module: str | None) -> str | None:
     if str(module).startswith("modestack._"):
         return "ours"
-    return "bookkeeper" if str(module).startswith(_BOOKKEEPERS) else None
+    return "cpu only" if str(module).startswith(_CPU_ONLY_MODULES) else None
 
 
 def at_worker_start(callback: Callable[[], None]) -> None:

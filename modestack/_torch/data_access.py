@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
-from modestack._torch.disable import no_torch_function, unseen
+from modestack._torch.disable import modes_disabled, no_torch_function
 
 with private_names():
     from torch._C import _SchemaInfo, _set_conj, _set_neg
@@ -92,7 +92,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
         return tensors_in([getattr(tensor, name) for name in names])
     if tensor.layout is torch.strided or tensor.is_mkldnn:
         return []
-    with unseen():
+    with modes_disabled():
         if tensor.layout is torch.sparse_coo:
             return [tensor._values(), tensor._indices()]
         return [tensor.values()]
@@ -124,7 +124,7 @@ def follow(wrapper: Tensor, inner: Tensor) -> None:
     """Gives a wrapper the memory and the geometry that `inner` has now."""
     with no_torch_function():
         geometry = inner.shape, inner.stride(), inner.storage_offset()
-    with unseen():
+    with modes_disabled():
         if not is_wrapper(inner):
             torch._functionalize_unsafe_set(wrapper, inner)
         if (wrapper.shape, wrapper.stride(), wrapper.storage_offset()) != geometry:

@@ -37,16 +37,16 @@ def without_torch_function(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def modes_disabled() -> Iterator[None]:
     """No mode, subclass, tracer or autograd graph sees what runs inside."""
     with no_torch_function(), no_torch_dispatch(), torch.no_grad():
         yield
 
 
 @contextmanager
-def writing_unseen(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """`unseen`, and allowed to write `tensors` even if inference mode has ended since."""
+def writing_with_modes_disabled(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """`modes_disabled`, and allowed to write `tensors` even if inference mode has ended since."""
     with no_torch_function():
         inferring = any(tensor.is_inference() for tensor in tensors)
-    with torch.inference_mode() if inferring else nullcontext(), unseen():
+    with torch.inference_mode() if inferring else nullcontext(), modes_disabled():
         yield

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.compiler import is_dynamo_compiling as tracing
+from torch.compiler import is_dynamo_compiling
 
 from modestack._torch import private_names, require_in_source
 
@@ -24,14 +24,14 @@ with private_names():
 __all__ = [
     "break_graph",
     "called_by_graph",
+    "compiler_disable",
     "constant",
-    "eager",
-    "eager_frame",
     "is_checkpoint",
+    "is_dynamo_compiling",
     "precomputed",
-    "tracing",
+    "skip_frame",
+    "skip_own_frame",
     "tracing_backward",
-    "uncompiled",
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ _TRACES_BACKWARD = "trace_backward_graph"
 _RUNS_GRAPH = "do not trace Dynamo-compiled graph"
 
 
-def eager(function: _F) -> _F:
+def skip_frame(function: _F) -> _F:
     """Dynamo may inline `function`, but never compiles it, or what it calls, as its own frame.
 
     Such a frame is reused for calls that its guards cannot tell apart: after a graph break, a
@@ -51,14 +51,14 @@ def eager(function: _F) -> _F:
     return function
 
 
-def eager_frame(function: _F) -> _F:
-    """As `eager`, for a wrapper: the user's code that it calls is still compiled."""
+def skip_own_frame(function: _F) -> _F:
+    """As `skip_frame`, for a wrapper: the user's code that it calls is still compiled."""
     strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
     set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
-def uncompiled(function: _F) -> _F:
+def compiler_disable(function: _F) -> _F:
     """`torch.compiler.disable`, keeping the function's type. It imports Dynamo."""
     return cast(_F, torch.compiler.disable(function))
 
@@ -89,7 +89,7 @@ def precomputed(function: _F) -> _F:
         return _result_names[function, args]
 
     def wrapper(*args: Any) -> Any:
-        return getattr(_results, store(*args))[0] if tracing() else function(*args)
+        return getattr(_results, store(*args))[0] if is_dynamo_compiling() else function(*args)
 
     return cast(_F, wrapper)
 

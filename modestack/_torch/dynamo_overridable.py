@@ -46,12 +46,12 @@ def _all_hidden() -> list[object]:
     return [f for f in _hidden(builtins) if aten(getattr(f, "__name__", "")) is not None]
 
 
-def want(functions: Iterable[object], everything: bool) -> None:
+def register_overridable(functions: Iterable[object], everything: bool) -> None:
     _wanted.update(_hidden(functions), _all_hidden() if everything else ())
-    reveal()
+    update_overridable()
 
 
-def reveal(cls: type | None = None, named: Iterable[object] = ()) -> None:
+def update_overridable(cls: type | None = None, named: Iterable[object] = ()) -> None:
     """Adds what is wanted if Dynamo is loaded. Loads it if `cls` names a hidden function itself."""
     if not _wanted:
         return

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from modestack._torch import private_names
-from modestack._torch.dynamo import precomputed, tracing
+from modestack._torch.dynamo import is_dynamo_compiling, precomputed
 from modestack._torch.schemas import aten
 
 with private_names():
@@ -177,4 +177,4 @@ def _traced_body(func: object) -> Callable[..., Any] | None:
 
 def body(func: object) -> Callable[..., Any] | None:
     """`func` without its hand-over to the modes, or None if it has no Python body to run."""
-    return _traced_body(func) if tracing() else _eager_body(func)
+    return _traced_body(func) if is_dynamo_compiling() else _eager_body(func)

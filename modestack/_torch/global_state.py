@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modestack._torch import private_names
 from modestack._torch.data_access import inner_tensors
-from modestack._torch.disable import unseen
+from modestack._torch.disable import modes_disabled
 
 with private_names():
     from torch._C import _autocast_supported_devices, _is_any_autocast_enabled
@@ -52,7 +52,7 @@ _described: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 def describe_mesh(mesh: Any) -> str:
     """The device type, the ranks and the names, on which equal meshes agree."""
     if mesh not in _described:
-        with unseen():
+        with modes_disabled():
             names = f" {mesh.mesh_dim_names}" if mesh.mesh_dim_names else ""
             _described[mesh] = f"{mesh.device_type} {mesh.mesh.tolist()}{names}"
     return _described[mesh]
@@ -74,7 +74,7 @@ def tensor_parts(tensor: Any) -> dict[str, Any]:
     if type(tensor).__module__.startswith("torch._subclasses"):  # fake: the rest is bookkeeping
         return {}
     parts = {} if type(tensor) in (Tensor, torch.nn.Parameter) else dict(vars(tensor))
-    with unseen():
+    with modes_disabled():
         if tensor.is_nested:
             parts["sizes"] = tensor._nested_tensor_size().tolist()
             parts["strides"] = tensor._nested_tensor_strides().tolist()

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from modestack._torch.disable import without_torch_function
-from modestack._torch.dynamo import uncompiled
+from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._base.layout import Layout, to_local
 from modestack.distributed._shard import wrap_dim
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch
 
 
-@uncompiled
+@compiler_disable
 @without_torch_function
 def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     """This rank's shard as a plain tensor, widened along `dim` by its neighbours' edges.

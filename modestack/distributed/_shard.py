@@ -7,12 +7,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
 from modestack._torch.disable import without_torch_function
-from modestack._torch.dynamo import uncompiled
+from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._base.layout import Layout, from_local, memory_order, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode
 
 
-@uncompiled
+@compiler_disable
 @without_torch_function
 def shard(tensor: Tensor, dim: int | tuple[int | None, ...] | None) -> DTensor:
     """Keeps this rank's part of `tensor`, which is whole and the same on every rank.

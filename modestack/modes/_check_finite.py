@@ -12,7 +12,7 @@ from torch import Tensor
 
 import modestack as ms
 from modestack._torch.disable import no_torch_function
-from modestack._torch.dynamo import break_graph, tracing
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import has_values
 from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
 
@@ -36,7 +36,7 @@ class CheckFinite(ms.Mode):
     @ms.handles(Tensor.new_empty, Tensor.new_empty_strided)
     def allocate(self, call: ms.Call) -> Any:
         """Fresh memory holds anything. As NaN, nothing computed from it can be a finding either."""
-        if tracing():
+        if is_dynamo_compiling():
             break_graph()
         result = call.proceed()
         with no_torch_function():
@@ -55,7 +55,7 @@ class CheckFinite(ms.Mode):
     def fallback(self, call: ms.Call) -> Any:
         if is_attribute(call):
             return call.proceed()
-        if tracing():
+        if is_dynamo_compiling():
             break_graph()
         name = getattr(call.func, "__name__", "").partition(".")[0]
         inputs = [*call.args, *[value for key, value in call.kwargs.items() if key != "out"]]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import modestack as ms
 from modestack._torch.disable import no_torch_function
-from modestack._torch.dynamo import break_graph, tracing
+from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import jit_tracing
 from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
 
@@ -56,7 +56,7 @@ class Record(ms.Mode):
     def fallback(self, call: ms.Call) -> Any:
         if is_attribute(call):
             return call.proceed()
-        if tracing():
+        if is_dynamo_compiling():
             break_graph()
         with no_torch_function():
             shapes = _shapes(call)

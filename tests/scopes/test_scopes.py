@@ -180,7 +180,7 @@ def test_explain_lists_the_layers_that_a_call_passes_from_the_top():
         return [type(layer.mode).__name__ for layer in ms.explain(func)]
 
     with ms.device("cpu"), Scale(), PlainScale(), Descending(), Shift():
-        assert passed(torch.ones) == ["Shift", "PlainScale", "Scale", "Pin"]
+        assert passed(torch.ones) == ["Shift", "PlainScale", "Scale", "PinnedDevice"]
         assert passed(F.linear) == ["PlainScale"]
         assert passed(F.layer_norm) == ["Descending", "PlainScale"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from modestack._torch import private_names
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 
 with private_names():
     from torch._C._acc import DeviceGuard
@@ -24,7 +24,7 @@ class Guard(DeviceGuard):
     would fail for it. So we take the exception here, and raise it once the engine has returned.
     """
 
-    @eager
+    @skip_frame
     def type_(self) -> Any:
         try:
             operator.call(repr, None)  # raises what is pending; the interpreter's own calls may not

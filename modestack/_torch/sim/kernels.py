@@ -13,7 +13,7 @@ from torch import Tensor
 
 from modestack._torch import private_names
 from modestack._torch.data_access import tensors_in
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 from modestack._torch.sim import memory, runtime
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
 
@@ -193,13 +193,13 @@ def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | 
     return new + (update + h_update).sigmoid() * (hidden - new), hidden.new_empty(0)
 
 
-@eager
+@skip_frame
 def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> Any:
     with memory.as_kernel():
         return body(op, *args, **kwargs)
 
 
-@eager
+@skip_frame
 def _composite(body: Callable[..., Any], op: Op, /, *args: Any) -> Any:
     with torch._C.DisableTorchFunction():
         return body(op, *args)

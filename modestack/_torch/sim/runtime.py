@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from modestack._torch import private_names
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 
 with private_names():
     from torch._C import DisableTorchFunction, DispatchKey, _DisableTorchDispatch
@@ -176,7 +176,7 @@ def _make_to_follow_the_current_index() -> torch.library.Library:
         is_open = isinstance(value, torch.device) and value.type == "sim" and value.index is None
         return torch.device("sim", current_device()) if is_open else value
 
-    @eager
+    @skip_frame
     def to(op: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: with_index(value) for name, value in kwargs.items()}
         with DisableTorchFunction():
@@ -199,7 +199,7 @@ class _OnOwnDevice:
 
     def __init__(self, method: Callable[..., Any]) -> None:
         @functools.wraps(method)
-        @eager
+        @skip_frame
         def guarded(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
             with DisableTorchFunction():
                 own = tensor.device

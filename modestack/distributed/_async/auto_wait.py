@@ -17,7 +17,7 @@ from modestack._torch.dispatch_modes import (
     pop_dispatch_mode,
     push_dispatch_mode,
 )
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import DeviceContext
 from modestack.distributed._async.dependencies import (
@@ -72,7 +72,7 @@ class _Operators(EagerDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.started: dict[Transfer, None] = {}
 
-    @eager
+    @skip_frame
     def __torch_dispatch__(
         self,
         func: Callable[..., Any],

@@ -11,7 +11,7 @@ from modestack._torch.collectives import dispatch_collectives_to, is_collective,
 from modestack._torch.data_access import access, follow, tensors_in, wrapper_like
 from modestack._torch.disable import no_subclass_function, no_torch_function
 from modestack._torch.dispatch_modes import EagerDispatchMode
-from modestack._torch.dynamo import eager
+from modestack._torch.dynamo import skip_frame
 from modestack.distributed._async.dependencies import (
     EXPOSERS,
     READERS,
@@ -38,7 +38,7 @@ class CommTensor(Tensor):
 
     _plain: Tensor
 
-    @eager
+    @skip_frame
     def __new__(cls, tensor: Tensor) -> Self:
         if isinstance(tensor, cls):
             return tensor
@@ -87,7 +87,7 @@ class CommTensor(Tensor):
         return wrapper
 
     @classmethod
-    @eager
+    @skip_frame
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -109,7 +109,7 @@ class CommTensor(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @eager
+    @skip_frame
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: Callable[..., Any],
@@ -149,7 +149,7 @@ class _Wrapping(EagerDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.kind = kind
 
-    @eager
+    @skip_frame
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return self.kind._around(result) if func is torch.ops.aten.alias.default else result

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from modestack._torch.collectives import API_MODULE, is_batching, is_tracing, source_rank
-from modestack._torch.disable import no_torch_function, writing_unseen
+from modestack._torch.disable import no_torch_function, writing_with_modes_disabled
 from modestack.distributed._async.memory_regions import Region, regions
 
 # Oldest first. Threads share it, so loop over a copy.
@@ -108,7 +108,9 @@ class Transfer:
                     torch.accelerator.synchronize(self.device)
             elif stream not in self._streams:
                 try:
-                    with writing_unseen(self.tensors):  # gloo's reduce-scatter copies in here
+                    with writing_with_modes_disabled(
+                        self.tensors
+                    ):  # gloo's reduce-scatter copies in here
                         work.wait(timeout) if timeout else work.wait()
                 except RuntimeError as error:
                     if timeout and not work.is_completed():

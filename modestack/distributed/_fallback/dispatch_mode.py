@@ -24,7 +24,7 @@ from modestack._torch.dispatch_modes import (
     pop_dispatch_mode,
     push_dispatch_mode,
 )
-from modestack._torch.dynamo import uncompiled
+from modestack._torch.dynamo import compiler_disable
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.sharding_prop import become, placed
 from modestack.distributed._base.trees import leaves, replaced
@@ -65,7 +65,7 @@ class Router(TorchDispatchMode):
         self.strict = strict
         self.on_trial = on_trial
 
-    @uncompiled
+    @compiler_disable
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import modestack as ms
 from modestack._torch import autograd, dtensor
-from modestack._torch.dynamo import uncompiled
+from modestack._torch.dynamo import compiler_disable
 from modestack._torch.function_modes import DeviceContext, entries
 from modestack._torch.sharding_prop import take_parts
 from modestack.distributed._async.auto_wait import AutoWait
@@ -81,7 +81,7 @@ class MeshMode(ms.Mode):
             self._untracked.clear()
             self._backward.cover_functions(results)
 
-    @uncompiled
+    @compiler_disable
     def fallback(self, call: ms.Call) -> Any:
         if call.func in _BOOKKEEPING:
             return call.proceed()
@@ -229,7 +229,7 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
                 result = self._route(call)
             return self._noted(result)
 
-        return ms.handles(*funcs)(uncompiled(handler))  # type: ignore[return-value]
+        return ms.handles(*funcs)(compiler_disable(handler))  # type: ignore[return-value]
 
     return decorate
 
