@@ -1,40 +1,36 @@
 """The base class for modes, and the decorator for their handlers."""
 
+import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import TracebackType
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
 from modestack._dispatch.call import Call
-from modestack._dispatch.handlers import Table, collect, handler_for, has_fallback, trace
+from modestack._dispatch.handler_tables import Table, collect, marker, table_of
+from modestack._dispatch.handlers import handler_for, trace
 from modestack._dispatch.under_compile import graphs
-from modestack._functions.variants import normalised, seen_as
 from modestack._stack.enter_exit import close_scope, open_scope
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
-from modestack._torch.dynamo_overridable import register_overridable, update_overridable
+from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.function_modes import pop, push
 
 _H = TypeVar("_H", bound=Callable[..., Any])
 
 
 def handles(*functions: Any) -> Callable[[_H], _H]:
-    """Makes a method of a `Mode` the handler of these functions, in all their spellings.
+    """Makes a method of a `Mode` the handler of these functions, in all their variants.
 
     Each may be a torch function, a Tensor method or property, an operator or a custom op.
     """
-    if not functions:
-        raise TypeError("@handles needs the functions to handle, as in @handles(torch.add)")
-    for func in functions:
-        seen_as(func)
+    return marker(functions, Mode)
 
-    def mark(method: _H) -> _H:
-        handled = (*map(normalised, functions), *getattr(method, "_modestack_handles", ()))
-        method._modestack_handles = handled  # type: ignore[attr-defined]
-        return method
 
-    return mark
+class _TableOfClass:
+    def __get__(self, mode: object, cls: type) -> Table:
+        return table_of(cls)
 
 
 class Mode(TorchFunctionMode):
@@ -48,12 +44,18 @@ class Mode(TorchFunctionMode):
     """Whether the mode also sees the calls inside torch's Python functions that it has no handler
     for. Set it before the mode is turned on."""
 
-    _modestack_handlers: ClassVar[Table] = {}
+    _modestack_handlers = _TableOfClass()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        update_overridable()  # compiled code may turn a mode on without running its `__enter__`
+        return super().__new__(cls)
+
+    # The arguments are for a subclass's `__init__`. Without one, `help` should show none.
+    __new__.__signature__ = inspect.signature(lambda cls: None)  # type: ignore[attr-defined]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._modestack_handlers = collect(cls)
-        register_overridable(cls._modestack_handlers, everything=has_fallback(cls))
+        collect(cls)  # raises if two handlers clash
 
     def fallback(self, call: Call) -> Any:
         """Override this to take every call that no handler takes."""
@@ -70,7 +72,6 @@ class Mode(TorchFunctionMode):
         if is_dynamo_compiling():
             push(self)
         else:
-            update_overridable(type(self), (func for _, func in self._modestack_handlers.values()))
             fusable = type(self).__torch_function__ is Mode.__torch_function__
             open_scope("fused" if fusable else "foreign", self, self)
         return self

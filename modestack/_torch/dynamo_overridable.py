@@ -1,67 +1,80 @@
-"""Has Dynamo show modes the functions that they handle, as eager mode does.
+"""Has Dynamo show our modes the functions that eager mode shows them.
 
-Dynamo shows them operators, Tensor methods and a list of functions. That list lacks some, such as
-`torch.randn_like`, whose handlers compiled code would silently skip. So we add to it.
+Dynamo shows a mode operators, Tensor methods and a list of functions. That list lacks some, such as
+`torch.randn_like`, whose handlers compiled code would silently skip. Adding to it would change what
+other people's modes compile to, so we wrap the one method that reads it, and answer differently
+only while a layer of ours is on the stack that Dynamo traces.
 """
 
 import functools
-import sys
-import weakref
 from collections.abc import Iterable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from modestack._torch import private_names
+from modestack._torch.after_import import after_import
+from modestack._torch.dynamo import constant
 from modestack._torch.schemas import aten
 
 with private_names():
-    from torch.utils._device import _device_constructors
+    from torch.utils._device import DeviceContext, _device_constructors
 
-# Torch 2.11 also hides most factories, which every default device needs to see.
-_HIDES_FACTORIES = torch.__version__[:4] in ("2.11", "2.12")
-
-_wanted: set[Any] = set(_device_constructors()) if _HIDES_FACTORIES else set()
-_looked_at: weakref.WeakSet[type] = weakref.WeakSet()
+# The functions that some handler names. They need not have an operator behind them.
+_handled: set[object] = set()
 
 
-@functools.cache
-def _listed() -> frozenset[object]:
-    groups = torch.overrides.get_overridable_functions().values()
-    return frozenset(() if _HIDES_FACTORIES else _device_constructors()).union(*groups)
-
-
-def _hidden(functions: Iterable[object]) -> list[object]:
+def register_overridable(functions: Iterable[object]) -> None:
+    """Notes that a mode handles these functions. It changes nothing in torch."""
     plain = [f for f in functions if isinstance(f, BuiltinFunctionType | FunctionType)]
-    return [
-        f for f in plain if getattr(torch.Tensor, f.__name__, None) is not f and f not in _listed()
-    ]
+    # Dynamo shows a Tensor method when it traces the call, and would then show it a second time.
+    _handled.update(f for f in plain if getattr(torch.Tensor, f.__name__, None) is not f)
 
 
 @functools.cache
-def _all_hidden() -> list[object]:
-    public = {name: f for name, f in vars(torch).items() if not name.startswith(("_", "sym_"))}
-    builtins = [f for f in public.values() if isinstance(f, BuiltinFunctionType)]
-    return [f for f in _hidden(builtins) if aten(getattr(f, "__name__", "")) is not None]
+def _public_operators() -> frozenset[object]:
+    public = [f for name, f in vars(torch).items() if not name.startswith(("_", "sym_"))]
+    return frozenset(f for f in public if isinstance(f, BuiltinFunctionType) and aten(f.__name__))
 
 
-def register_overridable(functions: Iterable[object], everything: bool) -> None:
-    _wanted.update(_hidden(functions), _all_hidden() if everything else ())
-    update_overridable()
+def _sees(cls: type, func: object) -> bool:
+    """Whether an entry of this class is ours, and must be shown `func`.
+
+    The answer may depend on nothing but the class, which is all that Dynamo guards on for an entry
+    that it never calls.
+    """
+    if not any(base.__module__.partition(".")[0] == "modestack" for base in cls.__mro__):
+        return False
+    if func in _device_constructors():  # torch 2.11 hides most factories too
+        return True
+    return not issubclass(cls, DeviceContext) and (func in _handled or func in _public_operators())
 
 
-def update_overridable(cls: type | None = None, named: Iterable[object] = ()) -> None:
-    """Adds what is wanted if Dynamo is loaded. Loads it if `cls` names a hidden function itself."""
-    if not _wanted:
-        return
-    if "torch._dynamo.variables.torch" not in sys.modules:
-        if cls is None or cls in _looked_at:
-            return
-        _looked_at.add(cls)
-        if not _hidden(named):
-            return
+def _wrap(module: ModuleType) -> None:
     with private_names():
-        from torch._dynamo.variables.torch import get_overridable_functions
-    get_overridable_functions().update(_wanted)
-    _wanted.clear()
+        function_variable = module.TorchInGraphFunctionVariable
+        original = function_variable.torch_function_override_enabled
+
+    @functools.wraps(original)
+    def is_shown(variable: Any, tracer: Any, args: Any, kwargs: Any) -> bool:
+        if original(variable, tracer, args, kwargs):
+            return True
+        state, func = tracer.symbolic_torch_function_state, variable.get_function()
+        return state.torch_function_mode_enabled and any(
+            _sees(entry.python_type(), func) for entry in state.mode_stack
+        )
+
+    function_variable.torch_function_override_enabled = is_shown
+
+
+@functools.cache
+def _wrap_once() -> None:
+    after_import("torch._dynamo.variables.torch", _wrap)
+
+
+@constant
+def update_overridable() -> bool:
+    """Call this before a layer of ours can be traced. It is quick, and does not load Dynamo."""
+    _wrap_once()
+    return True

@@ -6,13 +6,14 @@ from typing import Any
 
 import modestack as ms
 from modestack._torch.dynamo import precomputed
+from modestack._torch.function_paths import from_path, to_path
 from modestack.modes._call_info import name_of
 
 
 class Replace(ms.Mode):
     """Calls `replacement` wherever `func` would have been called, for each `{func: replacement}`.
 
-    That includes `func`'s other spellings, and the insides of torch's Python functions. The
+    That includes `func`'s other variants, and the insides of torch's Python functions. The
     replacement has `func`'s signature. It sees only the layers below, so it may call `func`.
     """
 
@@ -22,8 +23,8 @@ class Replace(ms.Mode):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Handlers belong to classes, so there is a class for each set of functions.
         if cls is Replace and args and isinstance(args[0], Mapping):
-            return object.__new__(_handling(cls, *args[0]))
-        return object.__new__(cls)
+            return super().__new__(_handling(cls, *args[0]))
+        return super().__new__(cls)
 
     def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
         if not isinstance(replacements, Mapping):
@@ -43,7 +44,12 @@ class Replace(ms.Mode):
         return f"{type(self).__name__}({', '.join(map(name_of, self._replacements))})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self).__base__, *self._replacements), vars(self)
+        paths = {to_path(func): to_path(new) for func, new in self._replacements.items()}
+        return _blank, (type(self).__base__, *paths), {**vars(self), "_replacements": paths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        functions = {from_path(f): from_path(new) for f, new in state["_replacements"].items()}
+        vars(self).update(state, _replacements=functions)
 
     def cache_key(self) -> Hashable:
         return frozenset(self._replacements.items())
@@ -72,4 +78,4 @@ def _subclass(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
 
 def _blank(base: type[Replace], *functions: Any) -> Replace:
     """For pickle, which cannot find a class like that by name."""
-    return object.__new__(_handling(base, *functions))
+    return ms.Mode.__new__(_handling(base, *map(from_path, functions)))

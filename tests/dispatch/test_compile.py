@@ -382,3 +382,31 @@ def test_an_fx_graph_that_the_user_runs_is_not_taken_for_a_compiled_one():
         assert_compiles_to_eager(lambda x: x * 3, X)
         result = traced(X)
     assert torch.equal(result, X * 6)
+
+
+def test_an_unrelated_mode_is_shown_no_more_than_torch_shows_it():
+    class Unrelated(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result * 0 if func is torch.randn_like else result
+
+    with Double(), ms.modes.DefaultDtype(torch.float64):
+        compiled(lambda x: torch.randn_like(x))[0](X)
+    listed = torch._dynamo.variables.torch.get_overridable_functions
+    assert listed() == listed.__wrapped__()
+    with Unrelated():
+        result = compiled(lambda x: torch.randn_like(x))[0](X)
+    assert result.any() == (torch.randn_like not in listed())
+
+
+def test_a_graph_with_a_hidden_function_is_not_reused_under_a_mode_that_handles_it():
+    class NoNoise(ms.Mode):
+        @ms.handles(torch.rand_like)
+        def zeros(self, call):
+            return torch.zeros_like(call["input"])
+
+    fast, _ = compiled(lambda x: torch.rand_like(x))
+    for mode, is_random in [(Idle(), True), (NoNoise(), False)]:
+        with mode:
+            result = fast(X)
+        assert result.any() == is_random
