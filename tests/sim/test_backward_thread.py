@@ -9,13 +9,6 @@ import pytest
 import torch
 
 
-@pytest.fixture
-def device(ms_device):
-    if ms_device.type == "cpu":
-        pytest.skip("needs an accelerator")
-    return ms_device
-
-
 def thread_of_hook(tensor, root):
     threads = []
     tensor.register_hook(lambda grad: threads.append(threading.get_ident()))

@@ -14,7 +14,7 @@ from torch import Tensor
 from modestack._torch import private_names
 from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import skip_frame
-from modestack._torch.sim import memory, runtime
+from modestack._torch.sim import memory, runtime, syncs
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
 
 with private_names():
@@ -195,7 +195,10 @@ def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | 
 
 @skip_frame
 def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    checks_syncs = syncs.get_sync_debug_mode() and not memory.in_kernel()
     with memory.as_kernel():
+        if checks_syncs:
+            syncs.check(op, args, kwargs)
         return body(op, *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """sim's memory. A sim storage points into a cpu storage, which it owns through `.host`."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
@@ -34,11 +35,27 @@ CAN_RESIZE_STORAGE = hasattr(UntypedStorage, "_swap_data_ptr_")  # not on 2.11
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
 
 
+class _ThreadState(threading.local):
+    in_kernel = False
+
+
+_thread = _ThreadState()
+
+
 @contextmanager
 def as_kernel() -> Iterator[None]:
     """No mode sees what a real kernel does inside, so none may see what ours do."""
-    with DisableTorchFunction(), _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(_AUTOCAST):
-        yield
+    was_in_kernel = _thread.in_kernel
+    try:
+        _thread.in_kernel = True
+        with DisableTorchFunction(), _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(_AUTOCAST):
+            yield
+    finally:
+        _thread.in_kernel = was_in_kernel
+
+
+def in_kernel() -> bool:
+    return _thread.in_kernel
 
 
 def resolve(device: runtime.Where) -> torch.device:

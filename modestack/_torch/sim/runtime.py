@@ -15,6 +15,8 @@ import torch.distributed as dist
 
 from modestack._torch import private_names
 from modestack._torch.dynamo import skip_frame
+from modestack._torch.sim.syncs import get_sync_debug_mode as get_sync_debug_mode
+from modestack._torch.sim.syncs import set_sync_debug_mode as set_sync_debug_mode
 
 with private_names():
     from torch._C import DisableTorchFunction, DispatchKey, _DisableTorchDispatch
@@ -101,8 +103,13 @@ Event = functools.partial(torch.Event, "sim")
 stream = contextlib.nullcontext
 
 
+on_synchronize: list[Callable[[], None]] = []  # Each waits for work that runs beside the kernels.
+
+
 def synchronize(device: Where = None) -> None:
     index_of(device)
+    for wait in on_synchronize:
+        wait()
 
 
 def manual_seed_all(seed: int) -> None:
