@@ -1,12 +1,20 @@
 """The line of the user's code that led to a call."""
 
 import sys
+import warnings
+from collections.abc import Iterator
+
+from modestack._torch.frames import Frame, frames, line_of, mode_and_function
 
 Site = tuple[str, int]
 
+_LIBRARIES = ("torch", "modestack", "contextlib")
+_GO_BETWEENS = ("modestack.", "torch.overrides", "torch.utils._contextlib")
+_HELPERS = 32  # how many frames deep a layer may be when it passes a call on
+
 
 def caller() -> Site:
-    """The user's line that is opening a scope."""
+    """The user's line that is opening a scope. Every scope asks, so this looks at little."""
     frame = sys._getframe(2)
     while frame.f_back is not None and (
         frame.f_code.co_name == "__enter__"
@@ -19,3 +27,75 @@ def caller() -> Site:
 
 def where(site: Site | None) -> str | None:
     return None if site is None else f"{site[0]}:{site[1]}"
+
+
+def callers(from_handler: bool = False) -> Iterator[tuple[str, Frame]]:
+    """The frames that led here, with their modules, less the layers that only passed a call on.
+
+    A layer passes a call on with `proceed`, or by calling the same function again. The second shows
+    only further out, at the layer's `__torch_function__`, so frames are held back until then.
+    `from_handler` leaves out the handler that asks, which may be a user's subclass of a mode.
+    """
+    held: list[tuple[str, Frame]] = []
+    func: object = None
+    entry, passing_on = None, from_handler
+    for module, frame in frames():
+        code = frame.f_code
+        if code.co_name == "__torch_function__":
+            inner = func
+            cls, func = mode_and_function(frame)
+            if func is None or func != inner:
+                yield from held
+            held, passing_on = [], False
+            # A decorator may have put another function in its place.
+            entry = getattr(getattr(cls, "__torch_function__", None), "__code__", None)
+        elif code.co_name == "proceed" and module.startswith("modestack."):
+            passing_on = True
+        elif not (passing_on or code is entry or module.startswith(_GO_BETWEENS)):
+            held.append((module, frame))
+            if len(held) > _HELPERS:
+                yield from held
+                held, func = [], None
+    yield from held
+
+
+def _is_users(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES
+
+
+def _users_frame(from_handler: bool) -> Frame | None:
+    return next((frame for module, frame in callers(from_handler) if _is_users(module)), None)
+
+
+def _line(frame: Frame | None) -> str:
+    """There is no frame of the user's on autograd's device threads, for one."""
+    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{line_of(frame)}"
+
+
+def users_line(from_handler: bool = False) -> str:
+    """The innermost line outside torch and modestack that led here, as "file:line"."""
+    return _line(_users_frame(from_handler))
+
+
+def entry_into(module: str) -> tuple[str | None, str]:
+    """The outermost running function of `module`, if there is one, and the line that called it."""
+    function, users = None, None
+    for name, frame in frames():
+        if name == module:  # the outermost counts, since users' modes may lie between
+            function, users = frame.f_code.co_name, None
+        elif users is None and _is_users(name):
+            users = frame
+    return function, _line(users)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """`warnings.warn`, at the user's line. No fixed `stacklevel` finds it from under the modes."""
+    frame = _users_frame(from_handler=False) or sys._getframe(1)
+    warnings.warn_explicit(
+        message,
+        category,
+        frame.f_code.co_filename,
+        line_of(frame),
+        module=frame.f_globals.get("__name__") or "<string>",
+        registry=frame.f_globals.setdefault("__warningregistry__", {}),
+    )

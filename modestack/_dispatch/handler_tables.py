@@ -10,10 +10,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, Self, TypeVar
 
-from modestack._functions.variants import describe, normalised, seen_as, variants
+from modestack._functions.variants import normalised, seen_as, variants
 from modestack._torch.dynamo import skip_own_frame
 from modestack._torch.dynamo_overridable import register_overridable
 from modestack._torch.function_paths import from_path, to_path
+from modestack._torch.names import name_of
 
 _H = TypeVar("_H", bound=Callable[..., Any])
 
@@ -142,7 +143,7 @@ def collect(cls: type) -> Table:
 
 def _clash(cls: type, first: tuple[str, Any], second: tuple[str, Any]) -> str:
     message = f"{cls.__name__}.{first[0]} and {cls.__name__}.{second[0]} both handle "
-    message += describe(first[1])
+    message += name_of(first[1])
     if first[1] != second[1]:
-        message += f", of which {describe(second[1])} is a variant"
+        message += f", of which {name_of(second[1])} is a variant"
     return f"{message}. A mode has one handler for a function: merge the two."

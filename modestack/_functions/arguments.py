@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from modestack._functions.signatures import Parameter, Signature, signatures
-from modestack._functions.variants import describe
 from modestack._torch.dynamo import precomputed
+from modestack._torch.names import name_of
 from modestack._torch.schemas import REQUIRED
 
 Shape = tuple[tuple[type, ...], tuple[str, ...], tuple[type, ...]]
@@ -140,7 +140,7 @@ def _bind(func: Any, shape: Shape) -> tuple[Signature, dict[str, Place]]:
     if not matches:
         types = ", ".join([*(kind.__name__ for kind in shape[0]), *(f"{k}=" for k in shape[1])])
         raise ValueError(
-            f"cannot name the arguments of {describe(func)}({types}): the call fits none of its "
+            f"cannot name the arguments of {name_of(func)}({types}): the call fits none of its "
             "current signatures. Use call.args and call.kwargs."
         )
     (_, places), signature = min(matches, key=lambda match: match[0][0])
@@ -154,7 +154,7 @@ def _named(func: Any, name: str) -> Parameter:
         if found:
             return next((p for p in found if p.default is not REQUIRED), found[0])
     valid = ", ".join(dict.fromkeys(p.name for p in parameters))
-    raise UnknownArgument(f"{describe(func)} has no argument {name!r}. Its arguments are: {valid}")
+    raise UnknownArgument(f"{name_of(func)} has no argument {name!r}. Its arguments are: {valid}")
 
 
 class UnknownArgument(KeyError):

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from modestack._torch import schemas
 from modestack._torch.function_bodies import definition
+from modestack._torch.names import name_of
 
 _BINARY = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
@@ -186,21 +187,10 @@ def seen_as(func: Any) -> tuple[Any, ...]:
     others = tuple(filter(is_visible, variants(func)))
     if not others or func in _UNSEEN:
         raise TypeError(
-            f"no mode can see {describe(func)}: torch does not pass its calls to "
+            f"no mode can see {name_of(func)}: torch does not pass its calls to "
             "__torch_function__. If it calls other torch functions, name those instead."
         )
     return others
 
 
-def describe(func: Any) -> str:
-    if schemas.is_operator(func):
-        return f"torch.ops.{func}"
-    if isinstance(func, MethodWrapperType):
-        return f"Tensor.{getattr(func.__self__, '__name__', '?')}"
-    name = getattr(func, "__name__", repr(func))
-    if getattr(torch.Tensor, name, None) is func:
-        return f"Tensor.{name}"
-    if getattr(F, name, None) is func and getattr(torch, name, None) is not func:
-        return f"F.{name}"
-    module = "torch" if getattr(torch, name, None) is func else getattr(func, "__module__", None)
-    return f"{module}.{name}" if module else name
+describe = name_of

@@ -2,12 +2,22 @@
 
 import sys
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, Protocol
 
 
-def frames() -> Iterator[tuple[str, Any]]:
-    """Each frame, innermost first, with the name of its module. A frame has an `f_code`."""
+class Frame(Protocol):
+    """A frame of Python's, or Dynamo's record of one that it is tracing."""
+
+    @property
+    def f_code(self) -> CodeType: ...
+
+    @property
+    def f_globals(self) -> dict[str, Any]: ...
+
+
+def frames() -> Iterator[tuple[str, Frame]]:
+    """Each frame, innermost first, with the name of its module."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""

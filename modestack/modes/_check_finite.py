@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 import modestack as ms
+from modestack._callsite import users_line
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import has_values
-from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
+from modestack._torch.names import name_of
+from modestack._torch.trees import leaves
+from modestack.modes._call_info import is_attribute
 
 
 class CheckFinite(ms.Mode):
@@ -68,12 +71,11 @@ class CheckFinite(ms.Mode):
         if may_write and _flaw(inputs, inf=True):
             return call.proceed()
         result = call.proceed()
-        outputs = call.args[:1] if in_place else list(filter(torch.is_tensor, leaves(result)))
+        outputs = call.args[:1] if in_place else leaves(result)
         flaw = _flaw(outputs, self.inf)
         if flaw and (may_write or not _flaw(inputs, inf=True)):
-            raise FloatingPointError(
-                f"{name_of(call.func)} made {flaw} from finite inputs, at {users_line()}"
-            )
+            name, line = name_of(call.func), users_line(from_handler=True)
+            raise FloatingPointError(f"{name} made {flaw} from finite inputs, at {line}")
         return result
 
 
@@ -84,7 +86,7 @@ def _is_float(value: Any) -> bool:
 def _flaw(values: Any, inf: bool) -> str | None:
     """Says which of NaN and, with `inf`, inf is among `values`."""
     with no_torch_function():
-        for value in leaves(values):
+        for value in leaves(values, (Tensor, numbers.Complex)):
             if isinstance(value, Tensor):
                 value = _worst(value)
             if isinstance(value, numbers.Complex) and not isinstance(value, numbers.Integral):

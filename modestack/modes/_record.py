@@ -14,10 +14,13 @@ from typing import Any
 from torch import Tensor
 
 import modestack as ms
+from modestack._callsite import users_line
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import jit_tracing
-from modestack.modes._call_info import is_attribute, leaves, name_of, users_line
+from modestack._torch.names import name_of
+from modestack._torch.trees import leaves
+from modestack.modes._call_info import is_attribute
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
 _OPERANDS = 8  # tensors of one call whose shapes are kept
@@ -64,7 +67,12 @@ class Record(ms.Mode):
         try:
             return call.proceed()
         finally:
-            self._add(name_of(call.func), time.perf_counter() - start, shapes, users_line())
+            self._add(
+                name_of(call.func),
+                time.perf_counter() - start,
+                shapes,
+                users_line(from_handler=True),
+            )
 
     def _add(self, name: str, seconds: float, shapes: str, site: str) -> None:
         with _lock:
@@ -85,7 +93,7 @@ class Record(ms.Mode):
 
 
 def _shapes(call: ms.Call) -> str:
-    tensors = [v for v in leaves((*call.args, *call.kwargs.values())) if isinstance(v, Tensor)]
+    tensors = leaves((call.args, call.kwargs))
     return " ".join(map(_shape, tensors[:_OPERANDS])) + " ..." * (len(tensors) > _OPERANDS)
 
 

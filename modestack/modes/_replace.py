@@ -7,7 +7,7 @@ from typing import Any
 import modestack as ms
 from modestack._torch.dynamo import precomputed
 from modestack._torch.function_paths import from_path, to_path
-from modestack.modes._call_info import name_of
+from modestack._torch.names import name_of
 
 
 class Replace(ms.Mode):

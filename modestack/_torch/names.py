@@ -1,0 +1,41 @@
+"""What to call a function in a message."""
+
+import inspect
+import re
+from types import MethodWrapperType
+
+import torch.nn.functional as F
+
+from modestack._torch import private_names
+from modestack._torch.schemas import as_called, packet_of
+
+with private_names():
+    from torch._ops import HigherOrderOperator
+
+_SUBMODULE = re.compile(r"^(linalg|fft|special)_")
+
+
+def name_of(func: object) -> str:
+    """`func` as a user would write it."""
+    func = as_called(func)
+    if packet_of(func) is not None:
+        return f"torch.ops.{func}"
+    if isinstance(func, HigherOrderOperator):
+        return f"torch.ops.{func.namespace}.{func.name()}"
+    if isinstance(func, MethodWrapperType):  # the getter or setter of a property
+        return name_of(func.__self__)
+    if isinstance(func, property):
+        return name_of(func.fget)
+    if isinstance(func, type):
+        return f"{func.__module__}.{func.__name__}"
+    if not (inspect.isroutine(func) or inspect.isgetsetdescriptor(func)):
+        return repr(func)
+    name = func.__name__
+    if func.__qualname__.startswith(("Tensor.", "TensorBase.")):
+        return f"Tensor.{name}"
+    module = getattr(func, "__module__", None) or "torch"
+    if module != "torch" and getattr(F, name, None) is func:
+        return f"F.{name}"
+    if module.startswith(("torch._", "torch.functional")):
+        return "torch." + _SUBMODULE.sub(r"\1.", name)
+    return f"{module}.{name}"
