@@ -10,7 +10,7 @@ import sys
 import torch
 
 from modestack._torch import private_names
-from modestack._torch.sim import backward, kernels, memory, runtime
+from modestack._torch.sim import backward, generator, kernels, memory, memory_stats, runtime
 
 with private_names():
     from torch._C import _get_privateuse1_backend_name
@@ -33,5 +33,7 @@ def enable() -> None:
     _setup_privateuseone_for_python_backend("sim", runtime, device_guard=backward.Guard())
     backward.take_over_engine()
     runtime.take_over_accelerator()
+    generator.take_over_generator_class()
     memory.take_over_storages()
+    memory_stats.take_over_accelerator()
     kernels.register()

@@ -14,7 +14,7 @@ from torch import Tensor
 from modestack._torch import private_names
 from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import skip_frame
-from modestack._torch.sim import memory, runtime, syncs
+from modestack._torch.sim import autocast, generator, memory, runtime, syncs
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
 
 with private_names():
@@ -58,7 +58,7 @@ class _HostCall:
             return self._lower_tensor(parameter, value)
         if isinstance(value, torch.device):
             return CPU
-        if isinstance(value, torch.Generator) and not _is_ours(value):
+        if isinstance(value, torch.Generator) and not generator.is_sims(value):
             raise RuntimeError(
                 f"Expected a 'sim' device type for generator but found '{value.device.type}'"
             )
@@ -95,11 +95,6 @@ class _HostCall:
         return memory.on_device(result, self.device) if original is None else original
 
 
-def _is_ours(generator: Any) -> bool:
-    # A kernel gets a new Python object for the same C++ generator.
-    return any(generator._cdata == ours._cdata for ours in runtime.default_generators)  # type: ignore[attr-defined]
-
-
 def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
     parameters = op._schema.arguments
     named = {p.name: p for p in parameters}
@@ -107,7 +102,7 @@ def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
     call = _HostCall(op, arguments)
     values = [call.lower(*argument) for argument in arguments]
     given = any(isinstance(value, torch.Generator) for value in values)
-    with _drawing_on(call.device, torch.Tag.nondeterministic_seeded in op.tags and not given):
+    with _sampling_on(call.device, torch.Tag.nondeterministic_seeded in op.tags and not given):
         result = op(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     for tensor, host in call.written:
         memory.follow(tensor, host)
@@ -115,8 +110,8 @@ def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextmanager
-def _drawing_on(device: torch.device, draws: bool) -> Iterator[None]:
-    """Lends the device's random state to the cpu generator: not every op takes `generator=`."""
+def _sampling_on(device: torch.device, draws: bool) -> Iterator[None]:
+    """Gives the cpu generator the device's state for a call: not every op takes `generator=`."""
     if not draws:
         yield
         return
@@ -208,10 +203,10 @@ def _composite(body: Callable[..., Any], op: Op, /, *args: Any) -> Any:
         return body(op, *args)
 
 
-def _operators_with_cpu_kernels() -> Iterator[Op]:
+def _operators_with_kernels(key: str) -> Iterator[Op]:
     for name in _dispatch_get_all_op_names():
         namespace, _, rest = name.partition("::")
-        if namespace in ("aten", "c10d") and _dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+        if namespace in ("aten", "c10d") and _dispatch_has_kernel_for_dispatch_key(name, key):
             packet, _, overload = rest.partition(".")
             yield getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
@@ -220,7 +215,7 @@ def register() -> None:
     # The fallback alone would do, but torch prefers its generic kernels, which take several calls.
     bodies: dict[Op, Callable[..., Any]] = {
         op: _rearrange if op.is_view or op.overloadpacket is aten.set_ else _run_on_host
-        for op in _operators_with_cpu_kernels()
+        for op in _operators_with_kernels("CPU")
     }
     bodies |= {
         aten.convolution.default: _run_on_host,
@@ -253,3 +248,6 @@ def register() -> None:
         warnings.simplefilter("ignore")  # that we override c10d's kernels, as we mean to
         for op, key, wrapper, body in table:
             libraries[op.namespace].impl(op, functools.partial(wrapper, body, op), key)
+    libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for op in _operators_with_kernels("AutocastCUDA"):
+        libraries["aten"].impl(op, functools.partial(autocast.kernel, op), "AutocastPrivateUse1")

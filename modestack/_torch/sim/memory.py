@@ -12,7 +12,8 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from modestack._torch import private_names
-from modestack._torch.sim import runtime
+from modestack._torch.sim import autocast, runtime
+from modestack._torch.sim.memory_stats import Allocation
 
 with private_names():
     from torch._C import (
@@ -32,7 +33,7 @@ CPU = torch.device("cpu")
 CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
 CAN_RESIZE_STORAGE = hasattr(UntypedStorage, "_swap_data_ptr_")  # not on 2.11
 
-_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
+_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | autocast.KEY
 
 
 class _ThreadState(threading.local):
@@ -108,16 +109,23 @@ def _lay_out(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
 
 
 def _storage_over(host: UntypedStorage, device: torch.device) -> UntypedStorage:
-    storage: Any = _construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
-    storage.host = host
-    return storage  # type: ignore[no-any-return]
+    return _own(_pointing_to(host, device), host)
+
+
+def _pointing_to(host: UntypedStorage, device: torch.device) -> UntypedStorage:
+    return _construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())  # type: ignore[return-value]
+
+
+def _own(storage: UntypedStorage, host: UntypedStorage) -> UntypedStorage:
+    vars(storage).update(host=host, allocation=Allocation(storage.device.index, host.nbytes()))
+    return storage
 
 
 def _repoint(storage: Any, host: UntypedStorage) -> None:
     # torch swaps memory only with an empty storage or one of the same size.
-    storage._swap_data_ptr_(_storage_over(_new_host(0), storage.device))
-    storage._swap_data_ptr_(_storage_over(host, storage.device))
-    storage.host = host
+    storage._swap_data_ptr_(_pointing_to(_new_host(0), storage.device))
+    storage._swap_data_ptr_(_pointing_to(host, storage.device))
+    _own(storage, host)
 
 
 def _new_host(nbytes: int) -> UntypedStorage:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from modestack._torch import private_names
 from modestack._torch.dynamo import skip_frame
+from modestack._torch.sim.generator import SimGenerator
 from modestack._torch.sim.syncs import get_sync_debug_mode as get_sync_debug_mode
 from modestack._torch.sim.syncs import set_sync_debug_mode as set_sync_debug_mode
 
@@ -29,35 +30,18 @@ _initialized = True  # or `checkpoint` would not replay the random state
 Where = torch.device | str | int | None
 
 
-class _Generator(torch.Generator):
-    """A cpu generator that sim's kernels take for their own."""
+default_generators = tuple(map(SimGenerator, range(_COUNT)))
 
-    index: int
-    # DTensor takes an accelerator's random state to be a (seed, offset) pair, as CUDA's is, and
-    # moves the offset for each shard. Once it does, we reseed from such a pair for every draw.
-    counter: tuple[int, int] | None = None
-
-    def count_from(self, seed: int, offset: int) -> None:
-        self.counter = (seed, offset)
-        self.manual_seed(hash(self.counter))
-
-    def advance(self) -> None:
-        if self.counter:
-            self.count_from(self.counter[0], self.counter[1] + 4)  # CUDA's step
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("sim", self.index)
-
-
-def _new_generator(index: int) -> _Generator:
-    generator = _Generator()
-    generator.index = index
-    generator.manual_seed(torch.initial_seed())
-    return generator
-
-
-default_generators = tuple(map(_new_generator, range(_COUNT)))
+# Libraries look for these on the device's module as well as on `torch.accelerator`.
+empty_cache = torch.accelerator.empty_cache
+max_memory_allocated = torch.accelerator.max_memory_allocated
+max_memory_reserved = torch.accelerator.max_memory_reserved
+mem_get_info = torch.accelerator.get_memory_info
+memory_allocated = torch.accelerator.memory_allocated
+memory_reserved = torch.accelerator.memory_reserved
+memory_stats = torch.accelerator.memory_stats
+reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 
 
 def is_available() -> bool:
@@ -144,7 +128,7 @@ def _dtensor_tracks_randomness() -> bool:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return []  # so `torch.autocast("sim")` warns and stays off
+    return [torch.float16, torch.bfloat16]
 
 
 def index_of(device: Where) -> int:
@@ -221,7 +205,7 @@ class _OnOwnDevice:
 
 
 def take_over_accelerator() -> None:
-    """torch's C++ stand-in for a Python backend has one index, which cannot be set."""
+    """To torch's C++, a Python backend has one index, which cannot be set."""
     global _owner
     _owner = os.getpid()
     manual_seed_all(torch.initial_seed())
