@@ -2,10 +2,12 @@
 
 import operator
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -86,6 +88,33 @@ def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.L
 def is_batching() -> bool:
     """Whether collectives are being gathered into a batch, which starts only at its end."""
     return bool(_world.pg_coalesce_state)
+
+
+class PythonWork(dist.Work):
+    """A `Work` written in Python, which C++ may hold for longer than Python does.
+
+    The overriding methods belong to the Python object. Without it, a `wait()` from C++, as in DDP's
+    reducer or `wait_tensor`, would hang. So the object outlives its last reference for a while.
+    """
+
+    _unreferenced: ClassVar[deque["PythonWork"]] = deque(maxlen=4096)
+    _being_returned: ClassVar[dict[int, "PythonWork"]] = {}  # by thread
+
+    def release(self) -> None:
+        """Lets go of any tensor, now that only C++ can use this."""
+
+    def hold_until_returned(self) -> None:
+        """An operator's result passes through C++ alone on its way to the Python caller."""
+        self._thread = threading.get_ident()
+        self._being_returned[self._thread] = self
+
+    def returned(self) -> None:
+        if self._being_returned.get(self._thread) is self:
+            self._being_returned.pop(self._thread, None)
+
+    def __del__(self) -> None:
+        self.release()
+        self._unreferenced.append(self)
 
 
 def source_rank(work: dist.Work) -> int:

@@ -37,3 +37,7 @@ def enable() -> None:
     memory.take_over_storages()
     memory_stats.take_over_accelerator()
     kernels.register()
+    if torch.distributed.is_available():
+        from modestack._torch.sim import simccl
+
+        simccl.register()
