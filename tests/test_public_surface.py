@@ -55,6 +55,7 @@ SURFACE = {
     },
     ms.distributed: {
         "CommTensor": "(tensor)",
+        "GatherWarning": None,
         "auto_wait": "()",
         "halo": "(dtensor, dim, before, after)",
         "on_mesh": "(mesh, *, check=False, strict=False)",

@@ -1,4 +1,4 @@
-"""Asking DTensor how it would run an operator, and moving its data, all unseen by autograd."""
+"""Asking DTensor how it would run an operator, and moving its data, below autograd."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,14 +54,14 @@ def redistribute(local: Tensor, source: Spec, target: Spec) -> Tensor:
     return redistribute_local_tensor(local.resolve_conj().resolve_neg(), source, target)
 
 
-def take_parts(tensor: DTensor, other: DTensor) -> None:
+def take_local(tensor: DTensor, other: DTensor) -> None:
     """Gives `tensor` the data and placements of `other`, whose shape it must be given too."""
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
 
 
 def become(tensor: DTensor, other: DTensor) -> None:
     """Gives `tensor` the data, shape and placements of `other`."""
-    take_parts(tensor, other)
+    take_local(tensor, other)
     # The wrapper has no memory behind it, so only the meta kernel may touch its geometry.
     with no_dispatch():
         before = _meta_in_tls_dispatch_include()

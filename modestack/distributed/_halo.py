@@ -16,7 +16,7 @@ from modestack.distributed._spatial.halo_exchange import Exchange, fetch
 @compiler_disable
 @without_torch_function
 def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
-    """This rank's shard as a plain tensor, widened along `dim` by its neighbours' edges.
+    """This rank's shard as a regular tensor, widened along `dim` by its neighbours' edges.
 
     The result is always `before + after` longer than the shard: beyond the ends of the whole
     tensor it holds zeros. A halo may be wider than a shard. Gradients, of any order, return to
@@ -27,7 +27,7 @@ def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     before, after = operator.index(before), operator.index(after)
     if before < 0 or after < 0:
         raise ValueError(f"a halo's widths cannot be negative: got {before} and {after}")
-    layout = Layout.of(dtensor).plain
+    layout = Layout.of(dtensor).simple
     exchange, window = _plan(layout, wrap_dim(dim, len(layout.shape)), before, after)
     return fetch(to_local(dtensor, layout), exchange, window)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import modestack as ms
+from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.trees import replaced
-from modestack.distributed._fallback.backward import as_plain
 from modestack.distributed._ops.convolution import Convolution
 from modestack.distributed._ops.linear import Linear
 from modestack.distributed._ops.losses import Losses
@@ -25,12 +25,12 @@ from modestack.distributed._ops.upsampling import Upsampling
 class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, Upsampling):
     """Inside this block, torch calls on DTensors give the results and gradients of one process.
 
-    Every rank of `mesh` must make the same calls. A plain tensor that meets a DTensor counts as
-    replicated, plain random numbers agree across the ranks, and the default device is this rank's.
+    Every rank of `mesh` must make the same calls. A regular tensor that meets a DTensor counts as
+    replicated, random ones agree across the ranks, and the default device is this rank's.
     `backward()` may run after the block. Blocks nest, and the innermost decides. Like any mode,
     it belongs to the thread that entered it.
 
-    With `check`, each plain tensor that meets a DTensor is first compared across the ranks.
+    With `check`, each regular tensor that meets a DTensor is first compared across the ranks.
     With `strict`, an operator that has no sharding rule raises instead of gathering its operands.
     """
 
@@ -54,7 +54,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
             super().__exit__(*exception)
         finally:
             self._device.__exit__(*exception)
-        self._cover_last_functions()
+        self._hook_last_functions()
 
     def __repr__(self) -> str:
         return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict})"
@@ -68,12 +68,12 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         tensor, *rest = call.args
         if rest and tensor.ndim:
             return call.proceed()
-        return call.func(as_plain(tensor).detach(), *rest)
+        return call.func(as_regular(tensor).detach(), *rest)
 
     @handles_shards(Tensor.numpy, Tensor.__array__, torch.tensor)
     def copy_out(self, call: ms.Call) -> Any:
         """These read a tensor's memory, and a DTensor's is in its parts."""
-        args, kwargs = replaced((call.args, call.kwargs), as_plain)
+        args, kwargs = replaced((call.args, call.kwargs), as_regular)
         return call.func(*args, **kwargs)
 
     @handles_shards(torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -81,7 +81,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         """These read the memory of a list's items, and leave a tensor to operators."""
 
         def readable(value: Any) -> Any:
-            return value if isinstance(value, Tensor) else replaced(value, as_plain)
+            return value if isinstance(value, Tensor) else replaced(value, as_regular)
 
         kwargs = {name: readable(value) for name, value in call.kwargs.items()}
         return self.dispatch(call.func, *map(readable, call.args), **kwargs)

@@ -12,8 +12,7 @@ from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
 from helpers.one_process import compare, randn, randomized, whole
-from modestack.distributed import on_mesh, shard
-from modestack.distributed._fallback import dispatch_mode
+from modestack.distributed import GatherWarning, on_mesh, shard
 
 pytestmark = pytest.mark.ranks(3)
 X = randn(2, 4, 6, 11)
@@ -151,18 +150,17 @@ def test_dtensors_own_rules_along_the_sharded_dim_are_right_under_strict(ms_mesh
         assert_close(whole(GATHER[name](shard(X, -1))), GATHER[name](X))
 
 
-def test_writing_shards_into_a_plain_tensor_warns_once_or_raises(ms_mesh, monkeypatch):
+def test_writing_shards_into_a_plain_tensor_warns_or_raises(ms_mesh):
     def func(x):
         return torch.zeros_like(X).add_(x)
 
     name = "add_"
-    monkeypatch.setattr(dispatch_mode, "_warned", set())
     with on_mesh(ms_mesh), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         x = shard(X, -1)
         for _ in range(2):
             assert_close(whole(func(x)), func(X))
-    assert [name in str(w.message) for w in caught if "on_mesh" in str(w.message)] == [True]
+    assert [name in str(w.message) for w in caught if w.category is GatherWarning] == [True, True]
     with on_mesh(ms_mesh, strict=True), Traffic() as traffic:
         with pytest.raises(NotImplementedError, match=name):
             func(x)

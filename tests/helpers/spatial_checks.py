@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
+from modestack.distributed._base.cache import BoundedCache
 from modestack.distributed._spatial import conv_autograd, geometry
 
 # Three ranks have both ends and a middle, so the quick tests make do with them.
@@ -34,7 +35,7 @@ def randn(*shape, seed=0, dtype=torch.float64):
 def treat_shards_as_large(monkeypatch):
     """Makes these small shards take the way of large ones, which are convolved in place."""
     monkeypatch.setattr(conv_autograd, "_IN_PLACE_FROM", 1)
-    monkeypatch.setattr(geometry, "_plans", {})
+    monkeypatch.setattr(geometry, "_plans", BoundedCache(4096))
 
 
 @functools.cache

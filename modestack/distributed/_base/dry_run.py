@@ -1,14 +1,32 @@
-"""Running a call on stand-ins for its tensors, to learn its shapes or errors with no message."""
+"""Running a call on dummy tensors, to learn its shapes or errors before any message is sent."""
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import starmap
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+import modestack as ms
 from modestack._torch.dispatch_modes import without_dispatch_modes
+from modestack.distributed._base.layout import Layout, dense_stride
 from modestack.distributed._base.trees import replaced
+
+_T = TypeVar("_T")
+
+
+class Refused(Exception):
+    """torch has no answer for a call. Its own error is the cause."""
+
+
+def asking_torch(ask: Callable[..., _T], *args: Any) -> _T:
+    """Marks torch's errors, which are of every type, so that a bug of ours is not taken for one."""
+    try:
+        return ask(*args)
+    except Exception as error:
+        raise Refused from error
 
 
 def run_on_meta(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -42,6 +60,31 @@ def check_arguments(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[
     # Meta kernels have faults of their own, and their own messages. The real one has the last say.
     run_on_zeros(func, args, kwargs)
     return None
+
+
+def dry_run(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = None) -> Tensor:
+    """The call's first result when its input is regular zeros of this shape.
+
+    torch then raises its own errors, alike on every rank, whatever the size of the rank's shard.
+    """
+    x = call["input"]
+
+    def dummy(place: int | str, value: Any) -> Any:
+        if place in (0, "input", "self"):  # by place, since `x` may be the weight too
+            return dummy_zeros(x, shape, order or range(len(shape)))
+        if isinstance(value, DTensor):
+            return dummy_zeros(value, value.shape, Layout.of(value).order)
+        # Autocast would keep its copy of a parameter, made here with no gradient.
+        return value.detach() if isinstance(value, Tensor) else value
+
+    kwargs = {name: dummy(name, value) for name, value in call.kwargs.items()}
+    result = call.func(*starmap(dummy, enumerate(call.args)), **kwargs)
+    return cast(Tensor, result[0] if isinstance(result, tuple) else result)
+
+
+def dummy_zeros(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    stride = dense_stride(shape, order)
+    return torch.empty_strided(shape, stride, dtype=like.dtype, device=like.device).zero_()
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

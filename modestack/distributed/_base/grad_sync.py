@@ -32,11 +32,13 @@ _BATCH_BYTES = 25 * 2**20
 def replicated(groups: Groups, *tensors: Tensor | None) -> tuple[Any, ...]:
     """`tensors`, ready for work that the ranks of `groups` divide among themselves.
 
-    The results are plain, have the same values, and sum their gradients over `groups`. A DTensor
-    is made whole first, and None stays None. Every rank must go on to use at least one result,
-    even if its shard is empty, or the others will wait for it in backward.
+    The results are regular tensors with the same values, and sum their gradients over `groups`. A
+    DTensor is gathered first, and None stays None. Every rank must go on to use at least one
+    result, even if its shard is empty, or the others will wait for it in backward.
     """
-    results = [to_local(t, Layout.of(t).whole) if isinstance(t, DTensor) else t for t in tensors]
+    results = [
+        to_local(t, Layout.of(t).replicated) if isinstance(t, DTensor) else t for t in tensors
+    ]
     if groups and torch.is_grad_enabled():
         learned = {i: t for i, t in enumerate(results) if t is not None and t.requires_grad}
         if learned:

@@ -76,12 +76,12 @@ class Layout:
         return Layout.get(self.mesh, placements, self.shape, self.order)
 
     @cached_property
-    def plain(self) -> Layout:
+    def simple(self) -> Layout:
         """This layout with only `Shard` and `Replicate`: anything else becomes `Replicate`."""
         return self.placed([p if type(p) is Shard else Replicate() for p in self.placements])
 
     @cached_property
-    def whole(self) -> Layout:
+    def replicated(self) -> Layout:
         """This layout, replicated everywhere."""
         return self.placed([Replicate()] * len(self.placements))
 
@@ -131,7 +131,7 @@ class Layout:
         )
 
     def wrap(self, local: Tensor) -> DTensor:
-        """The DTensor whose part on this rank is `local`, unseen by autograd."""
+        """The DTensor whose part on this rank is `local`. Autograd does not record this."""
         if local.shape != self.local_shape:
             raise RuntimeError(
                 f"this rank's part of a {self.shape} tensor placed as {self.placements} has shape "
@@ -141,8 +141,8 @@ class Layout:
         # of the part, so the two must be in one order.
         if local.stride() != self._local_stride and not local.permute(self.order).is_contiguous():
             stride = local.stride()
-            if self.whole is self and 0 not in stride and memory_order(stride) == self.order:
-                # A slice of a plain tensor, which the call may write to.
+            if self.replicated is self and 0 not in stride and memory_order(stride) == self.order:
+                # A slice of a regular tensor, which the call may write to.
                 spec = dtensor.make_spec(
                     self.mesh, self.placements, self.shape, stride, local.dtype
                 )
@@ -157,7 +157,7 @@ class Layout:
         return dtensor.wrap(local, self._specs[dtype])
 
     def unwrap(self, tensor: Tensor) -> Tensor:
-        """This rank's part of `tensor`, however that is placed now, unseen by autograd."""
+        """This rank's part of `tensor`, however that is placed now, with no autograd history."""
         if not isinstance(tensor, DTensor):
             return tensor[tuple(slice(span.start, span.stop) for span in self.spans)].detach()
         if dtensor.spec_of(tensor).placements != self.placements:
@@ -214,7 +214,7 @@ def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
 def to_local(tensor: Tensor, layout: Layout) -> Tensor:
     """This rank's part of `tensor` under `layout`, redistributing if it is placed otherwise.
 
-    A plain tensor counts as replicated, and gets a plain, whole gradient. The result may share
+    A regular tensor counts as replicated, and gets a regular gradient. The result may share
     memory with `tensor`.
     """
     if not autograd.may_be_differentiated(tensor):
@@ -226,32 +226,43 @@ def to_local(tensor: Tensor, layout: Layout) -> Tensor:
 def from_local(local: Tensor, layout: Layout) -> DTensor:
     """The DTensor whose part on this rank is `local`, with which it may share memory.
 
-    Its gradient, wherever it arrives, is redistributed to `layout.plain`.
+    Its gradient, wherever it arrives, is redistributed to `layout.simple`.
     """
     if not autograd.may_be_differentiated(local):
         return layout.wrap(local.detach())
     return cast(DTensor, _FromLocal.apply(local, layout))
 
 
+def as_replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A regular tensor as a DTensor. Its gradient comes back as a regular tensor, summed."""
+    whole = [Replicate()] * mesh.ndim
+    return from_local(tensor, Layout.get(mesh, whole, tensor.shape, memory_order(tensor.stride())))
+
+
+def as_regular(tensor: Tensor) -> Tensor:
+    """The whole of a tensor, on every rank."""
+    return to_local(tensor, Layout.of(tensor).replicated) if isinstance(tensor, DTensor) else tensor
+
+
 class _ToLocal(autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
-        ctx.layout = layout.plain
-        ctx.was_plain = not isinstance(tensor, DTensor)
+        ctx.layout = layout.simple
+        ctx.was_regular = not isinstance(tensor, DTensor)
         return layout.unwrap(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # A missing gradient arrives as zeros: it may be missing on this rank alone.
         grad = from_local(grad, ctx.layout)
-        return to_local(grad, ctx.layout.whole) if ctx.was_plain else grad, None
+        return to_local(grad, ctx.layout.replicated) if ctx.was_regular else grad, None
 
 
 class _FromLocal(autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout) -> DTensor:
         ctx.set_materialize_grads(False)
-        ctx.layout = layout.plain
+        ctx.layout = layout.simple
         return layout.wrap(local.detach())
 
     @staticmethod

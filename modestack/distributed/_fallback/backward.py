@@ -1,6 +1,6 @@
-"""Routing backward, which passes no function mode and may run after the block has ended.
+"""The fallback in backward, which passes no function mode and may run after the block has ended.
 
-Each autograd node that a routed call makes gets a hook that pushes a router. Autograd resets the
+Each autograd node made under a `FallbackMode` gets a hook that pushes another. Autograd resets the
 thread's modes after every node, even one that raises, so nothing has to pop it.
 """
 
@@ -11,50 +11,45 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd
-from modestack.distributed._base.layout import Layout, from_local, memory_order, to_local
+from modestack.distributed._base.layout import (
+    Layout,
+    as_regular,
+    as_replicated,
+    from_local,
+    to_local,
+)
 from modestack.distributed._base.trees import leaves
 from modestack.distributed._fallback.dispatch_mode import (
-    Router,
-    current_router,
-    only_router,
-    replace_router,
+    FallbackMode,
+    current_fallback,
+    only_fallback,
+    replace_fallback,
 )
 
 Grads = Sequence[Tensor | None]
 
 
-def as_replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    """A plain tensor as a DTensor. Its gradient comes back plain and summed."""
-    whole = [Replicate()] * mesh.ndim
-    return from_local(tensor, Layout.get(mesh, whole, tensor.shape, memory_order(tensor.stride())))
-
-
-def as_plain(tensor: Tensor) -> Tensor:
-    """The whole of a tensor, on every rank."""
-    return to_local(tensor, Layout.of(tensor).whole) if isinstance(tensor, DTensor) else tensor
-
-
-class _NodeRouter(Router):
+class _NodeFallbackMode(FallbackMode):
     def __init__(self, mesh: DeviceMesh, strict: bool) -> None:
         super().__init__(mesh, strict)
         self.first_node = autograd.next_node_number()
 
 
-def in_routed_call() -> bool:
-    return type(current_router()) is Router
+def in_fallback() -> bool:
+    return type(current_fallback()) is FallbackMode
 
 
-class BackwardRoutes:
+class BackwardHooks:
     """Puts the hooks on nodes. It holds no node, since each holds it."""
 
     def __init__(self, mesh: DeviceMesh, strict: bool) -> None:
         self.mesh = mesh
         self.strict = strict
 
-    def cover(self, tensors: Iterable[Tensor], first_node: int) -> None:
+    def hook_nodes(self, tensors: Iterable[Tensor], first_node: int) -> None:
         """Hooks the nodes behind `tensors` that were made since number `first_node`."""
         pending: list[Any] = [tensor.grad_fn for tensor in tensors]
         new = range(first_node, autograd.next_node_number())
@@ -67,15 +62,15 @@ class BackwardRoutes:
                 if not _written_in(node).startswith("modestack."):
                     self._hook(node)
 
-    def cover_operands(self, tensors: Sequence[Tensor]) -> None:
+    def hook_operands(self, tensors: Sequence[Tensor]) -> None:
         """Hooks the nodes that are made where no mode can see it."""
         # A view whose base has been written gets a new node when asked, by being taken again.
         if views := list(filter(autograd.is_view, tensors)):
-            with only_router(Router(self.mesh, self.strict)):
-                self.cover(views, autograd.next_node_number())
-        self.cover_functions(tensors)
+            with only_fallback(FallbackMode(self.mesh, self.strict)):
+                self.hook_nodes(views, autograd.next_node_number())
+        self.hook_functions(tensors)
 
-    def cover_functions(self, tensors: Iterable[Tensor]) -> None:
+    def hook_functions(self, tensors: Iterable[Tensor]) -> None:
         """Hooks the nodes of users' `autograd.Function`s, whose `apply` reaches no mode."""
         for tensor in tensors:
             try:
@@ -84,8 +79,8 @@ class BackwardRoutes:
                 continue
             module = _written_in(node)
             is_users = module and not module.startswith(("torch.", "modestack."))
-            if is_users and BackwardRoutes not in node.metadata:
-                node.metadata[BackwardRoutes] = True
+            if is_users and BackwardHooks not in node.metadata:
+                node.metadata[BackwardHooks] = True
                 self._hook(node)
 
     def _hook(self, node: Any) -> None:
@@ -94,17 +89,19 @@ class BackwardRoutes:
         node.register_hook(partial(self._after, variables, not _written_in(node)))
 
     def _before(self, _: Grads) -> None:
-        replace_router(_NodeRouter(self.mesh, self.strict))
+        replace_fallback(_NodeFallbackMode(self.mesh, self.strict))
 
     def _after(self, variables: Grads, is_formula: bool, grads: Grads, incoming: Grads) -> Grads:
-        if torch.is_grad_enabled() and isinstance(router := current_router(), _NodeRouter):
-            self.cover(leaves(grads), router.first_node)  # for a double backward
+        if torch.is_grad_enabled() and isinstance(
+            fallback := current_fallback(), _NodeFallbackMode
+        ):
+            self.hook_nodes(leaves(grads), fallback.first_node)  # for a double backward
         like = leaves(incoming, DTensor) if is_formula else []
 
         def settle(grad: Tensor, variable: Tensor | None) -> Tensor:
             if variable is not None:
                 return _placed_like(grad, variable)
-            # A formula that starts from a factory, such as zeros, gives a plain gradient.
+            # A formula that starts from a factory, such as zeros, gives a regular tensor.
             if like and type(grad) is Tensor and grad.layout == torch.strided:
                 return as_replicated(grad, Layout.of(like[0]).mesh)
             return grad
@@ -120,15 +117,15 @@ def _written_in(node: Any) -> str:
 
 
 def _placed_like(grad: Tensor, variable: Tensor) -> Tensor:
-    """A leaf's gradient is plain if the leaf is, and otherwise sharded as the leaf is."""
+    """A leaf's gradient is regular if the leaf is, and otherwise sharded as the leaf is."""
     if not isinstance(variable, DTensor):
-        return as_plain(grad)
+        return as_regular(grad)
     layout = Layout.of(variable)
     # Autograd copies a gradient of other strides, and on torch 2.11 the copy may be replicated.
     alike = isinstance(grad, DTensor) and Layout.of(grad).placements == layout.placements
     if alike and grad.stride() == variable.stride():
         return grad
-    if layout.plain is not layout or grad.layout != torch.strided:
+    if layout.simple is not layout or grad.layout != torch.strided:
         return grad
     # A copy, or a slice of a gathered gradient would keep the whole of it alive.
     return from_local(to_local(grad, layout).clone(), layout)

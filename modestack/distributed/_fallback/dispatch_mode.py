@@ -1,4 +1,4 @@
-"""The general path: a dispatch mode that finds a right way to run every operator on DTensors.
+"""The fallback: a dispatch mode that finds a right way to run every operator on DTensors.
 
 In order of preference: a plan that keeps the shards, a decomposition into operators that have
 one, and gathering. Every choice is made from shapes and placements, so all ranks make the same.
@@ -7,9 +7,10 @@ No result is left `Partial`.
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,13 +28,20 @@ from modestack._torch.dispatch_modes import (
 from modestack._torch.dynamo import compiler_disable
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.sharding_prop import become, placed
+from modestack.distributed._base.dry_run import Refused, asking_torch
 from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.decompositions import RULES
 from modestack.distributed._fallback.execute import execute
-from modestack.distributed._fallback.gathered_views import mirror
-from modestack.distributed._fallback.plan import Plan, gathering, is_whole, spec_on, written_by
+from modestack.distributed._fallback.gathered_views import gathered_copy
+from modestack.distributed._fallback.plan import (
+    Plan,
+    gathering,
+    is_replicated_spec,
+    spec_on,
+    written_by,
+)
 from modestack.distributed._fallback.planning import checked, plan_for
-from modestack.distributed._fallback.redistribute import has_partials, part_of, reduced
+from modestack.distributed._fallback.redistribute import has_partials, local_of, reduced
 from modestack.distributed._fallback.rng import common_stream, draws
 
 # These address memory, which a sharded tensor does not have in one piece.
@@ -49,21 +57,25 @@ _BUILT_ON_SUMS = {
 
 _DETACH = torch.ops.aten.detach.default
 
-_warned: set[str] = set()
+_log = logging.getLogger("modestack.distributed")
+
+
+class GatherWarning(UserWarning):
+    """`on_mesh` gathered a sharded tensor, so every rank now holds the whole of it."""
 
 
 class _WouldGather(Exception):
-    """Ends the trial of a decomposition."""
+    """Ends an attempt at a decomposition."""
 
 
-class Router(TorchDispatchMode):
-    """`mesh` is the one over which plain random numbers agree. DTensors bring their own."""
+class FallbackMode(TorchDispatchMode):
+    """`mesh` is the one over which regular random numbers agree. DTensors bring their own."""
 
-    def __init__(self, mesh: DeviceMesh, strict: bool, on_trial: bool = False) -> None:
+    def __init__(self, mesh: DeviceMesh, strict: bool, attempting: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
         self.strict = strict
-        self.on_trial = on_trial
+        self.attempting = attempting
 
     @compiler_disable
     def __torch_dispatch__(
@@ -72,11 +84,11 @@ class Router(TorchDispatchMode):
         op, kwargs = operators.describe(func), kwargs or {}
         distributed = leaves((args, kwargs), DTensor) if types else []
         if not distributed:
-            return self._plain(op, args, kwargs)
+            return self._regular(op, args, kwargs)
         if func is _DETACH:  # autograd's, twice for each result that it saves
             return dtensor.wrap(func(dtensor.unwrap(args[0])), dtensor.spec_of(args[0]))
         if op.is_composite:  # autograd expands these, so they get here only in inference mode
-            return self._inside(op.expand, args, kwargs, self.on_trial)
+            return self._inside(op.expand, args, kwargs, self.attempting)
         specs = [dtensor.spec_of(tensor) for tensor in distributed]
         mesh = specs[0].mesh
         if mesh.get_coordinate() is None or any(spec.mesh != mesh for spec in specs[1:]):
@@ -85,14 +97,14 @@ class Router(TorchDispatchMode):
             raise NotImplementedError(f"on_mesh cannot run {func}: a DTensor has no one storage")
         if op.changes_geometry and not op.name.startswith("resize"):
             view = getattr(torch.ops.aten, op.name.removesuffix("_"))
-            become(args[0], self._inside(view, args, kwargs, self.on_trial))
+            become(args[0], self._inside(view, args, kwargs, self.attempting))
             return args[0]
         if any(map(has_partials, specs)) and not op.is_view:
             targets = set(map(id, written_by(op, args, kwargs)))
             args, kwargs = replaced((args, kwargs), lambda t: t if id(t) in targets else reduced(t))
-        return self._route(op, args, kwargs, mesh)
+        return self._dispatch_op(op, args, kwargs, mesh)
 
-    def _plain(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _regular(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         # A generator of the caller's own is the way to ask for numbers that differ by rank.
         if draws(op, args, kwargs) and op.argument("generator", args, kwargs) is None:
             like = leaves(args)
@@ -101,73 +113,84 @@ class Router(TorchDispatchMode):
                 return op.op(*args, **kwargs)
         return op.op(*args, **kwargs)
 
-    def _route(self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh) -> Any:
+    def _dispatch_op(
+        self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+    ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
-        if all(map(is_whole, specs)):
+        if all(map(is_replicated_spec, specs)):
             return execute(Plan(specs, None), op, args, kwargs, mesh)
         if op.op in RULES:
             checked(op, args, kwargs)
-            result = self._inside(RULES[op.op], args, kwargs, self.on_trial)
+            result = self._inside(RULES[op.op], args, kwargs, self.attempting)
             if result is not NotImplemented:
                 return result
         plan = plan_for(op, args, kwargs, mesh)
         if plan is None:
             return self._without_plan(op, args, kwargs, mesh)
-        if self.on_trial and any(map(_grows, specs, plan.inputs)):
+        if self.attempting and any(map(_grows, specs, plan.inputs)):
             raise _WouldGather
         if op.name in _BUILT_ON_SUMS and _keeps_no_shard(specs, plan.inputs):
             return self._without_plan(op, args, kwargs, mesh)
         if op.is_view and plan.inputs[0].placements != specs[0].placements:
-            return self._route(op, (mirror(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh)
+            return self._dispatch_op(
+                op, (gathered_copy(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh
+            )
         return execute(plan, op, args, kwargs, mesh)
 
     def _without_plan(
         self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
-        costly = any(not is_whole(spec) and spec.shape.numel() > 1 for spec in specs)
+        costly = any(not is_replicated_spec(spec) and spec.shape.numel() > 1 for spec in specs)
         expected = checked(op, args, kwargs)
-        # A trial that is given up must have changed nothing.
+        # An attempt that is given up must have changed nothing.
         if costly and op.decomposition and not (op.is_view or op.written or op.is_random):
-            with suppress(Exception):
-                results = self._inside(op.decomposition, args, kwargs, on_trial=True)
+            try:
+                results = asking_torch(self._inside, op.decomposition, args, kwargs, True)
+            except Refused as refusal:
+                _log.debug("Gave up the decomposition of %s: %r", op.op, refusal.__cause__)
+            else:
                 if _can_stand_for(results, expected, leaves((args, kwargs))):
                     return results
-        if costly and (self.on_trial or any(map(_is_spread, specs))):
+        if costly and (self.attempting or any(map(_is_spread, specs))):
             self._announce(op)
         if op.is_view:
             target = _least_gathered(op, args, kwargs, mesh)
-            return self._route(op, (mirror(args[0], target), *args[1:]), kwargs, mesh)
+            return self._dispatch_op(op, (gathered_copy(args[0], target), *args[1:]), kwargs, mesh)
         return execute(gathering(specs), op, args, kwargs, mesh)
 
-    def _inside(self, func: Any, args: Any, kwargs: dict[str, Any], on_trial: bool) -> Any:
-        """Runs `func` with its own operators routed: torch pops a mode while that handles one."""
-        with only_router(Router(self.mesh, self.strict, on_trial)), honouring_conjugates():
+    def _inside(self, func: Any, args: Any, kwargs: dict[str, Any], attempting: bool) -> Any:
+        """Runs `func` under this mode again, since torch pops a mode while that handles one."""
+        with (
+            only_fallback(FallbackMode(self.mesh, self.strict, attempting)),
+            honouring_conjugates(),
+        ):
             return func(*args, **kwargs)
 
     def _announce(self, op: Operator) -> None:
-        if self.on_trial:
+        if self.attempting:
             raise _WouldGather
-        announce_gather(str(op.op), op.name, self.strict)
+        announce_gather(str(op.op), self.strict)
 
 
-def announce_gather(what: str, name: str, strict: bool) -> None:
-    """Raises under `strict`, and otherwise warns once for each `name`."""
+def announce_gather(what: str, strict: bool) -> None:
+    """Raises under `strict`, and otherwise warns at the user's line."""
     problem = f"on_mesh has no sharding rule for {what} on these placements"
     if strict:
         raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
-    if name not in _warned:
-        warnings.warn(f"{problem}, so it gathers the operands on every rank", stacklevel=3)
-        _warned.add(name)
+    warnings.warn(
+        f"{problem}, so it gathers the operands on every rank", GatherWarning, stacklevel=3
+    )
 
 
 def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:
-    """Decompositions are written for a compiler, which mends dtypes and aliasing afterwards."""
-    memory = {part_of(tensor).untyped_storage() for tensor in operands}
-    return expected is not None and all(
+    """Decompositions are written for a compiler, which fixes dtypes and aliasing afterwards."""
+    memory = {local_of(tensor).untyped_storage() for tensor in operands}
+    results, expected = leaves(results), leaves(expected)
+    return len(results) == len(expected) > 0 and all(
         (result.shape, result.dtype) == (like.shape, like.dtype)
-        and part_of(result).untyped_storage() not in memory
-        for result, like in zip(leaves(results), leaves(expected), strict=True)
+        and local_of(result).untyped_storage() not in memory
+        for result, like in zip(results, expected, strict=True)
     )
 
 
@@ -213,35 +236,35 @@ def _least_gathered(
     for dim in reversed(range(mesh.ndim)):
         placements = [Replicate() if i == dim else p for i, p in enumerate(spec.placements)]
         target = placed(spec, placements)
-        stand_in = dtensor.wrap(dtensor.unwrap(args[0]), target)
-        if target != spec and plan_for(op, (stand_in, *args[1:]), kwargs, mesh):
+        dummy = dtensor.wrap(dtensor.unwrap(args[0]), target)
+        if target != spec and plan_for(op, (dummy, *args[1:]), kwargs, mesh):
             return target
     return gathering([spec]).inputs[0]
 
 
-def current_router() -> Router | None:
-    return next((mode for mode in dispatch_modes() if isinstance(mode, Router)), None)
+def current_fallback() -> FallbackMode | None:
+    return next((mode for mode in dispatch_modes() if isinstance(mode, FallbackMode)), None)
 
 
-def replace_router(router: Router | None) -> Router | None:
-    """Makes `router` the only one among the dispatch modes, and returns the one that was there.
+def replace_fallback(fallback: FallbackMode | None) -> FallbackMode | None:
+    """Makes `fallback` the only one among the dispatch modes, and returns the one that was there.
 
     Two would each reseed a random operator.
     """
-    old, above = current_router(), []
+    old, above = current_fallback(), []
     while old is not None and (mode := pop_dispatch_mode()) is not old:
         above.append(mode)
     for mode in reversed(above):
         push_dispatch_mode(mode)
-    if router is not None:
-        push_dispatch_mode(router)
+    if fallback is not None:
+        push_dispatch_mode(fallback)
     return old
 
 
 @contextmanager
-def only_router(router: Router | None) -> Iterator[None]:
-    old = replace_router(router)
+def only_fallback(fallback: FallbackMode | None) -> Iterator[None]:
+    old = replace_fallback(fallback)
     try:
         yield
     finally:
-        replace_router(old)
+        replace_fallback(old)

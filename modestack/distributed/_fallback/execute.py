@@ -18,8 +18,8 @@ from modestack.distributed._fallback.plan import Plan, spec_on, written_by
 from modestack.distributed._fallback.redistribute import (
     has_partials,
     layout_of,
+    local_of,
     move,
-    part_of,
     reduced,
 )
 from modestack.distributed._fallback.rng import common_stream, draws
@@ -30,19 +30,21 @@ def execute(
 ) -> Any:
     tensors = leaves((args, kwargs))
     specs = [spec_on(mesh, tensor) for tensor in tensors]
-    parts = [move(part_of(t), s, w) for t, s, w in zip(tensors, specs, plan.inputs, strict=True)]
-    results = _run(plan, op, args, kwargs, mesh, parts)
+    local_tensors = [
+        move(local_of(t), s, w) for t, s, w in zip(tensors, specs, plan.inputs, strict=True)
+    ]
+    results = _run(plan, op, args, kwargs, mesh, local_tensors)
 
     targets = {id(tensor) for tensor in written_by(op, args, kwargs)}
     owners = {}
-    for tensor, spec, wanted, part in zip(tensors, specs, plan.inputs, parts, strict=True):
+    for tensor, spec, wanted, local in zip(tensors, specs, plan.inputs, local_tensors, strict=True):
         if id(tensor) in targets:
             targets.remove(id(tensor))
-            owners[id(part)] = tensor
-            if plan.outputs is None and isinstance(tensor, DTensor) and part.shape != spec.shape:
-                become(tensor, dtensor.wrap(part, spec_on(mesh, part)))  # a resized `out=`
-            elif part is not part_of(tensor):
-                part_of(tensor).copy_(move(part, wanted, spec))
+            owners[id(local)] = tensor
+            if plan.outputs is None and isinstance(tensor, DTensor) and local.shape != spec.shape:
+                become(tensor, dtensor.wrap(local, spec_on(mesh, local)))  # a resized `out=`
+            elif local is not local_of(tensor):
+                local_of(tensor).copy_(move(local, wanted, spec))
             pass_on(tensor)
 
     def finish(result: Any, spec: Spec | None) -> Any:
@@ -67,16 +69,18 @@ def _run(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     mesh: DeviceMesh,
-    parts: list[Tensor],
+    local_tensors: list[Tensor],
 ) -> Any:
-    remaining = iter(parts)
+    remaining = iter(local_tensors)
     func, template = plan.rewritten or (op.op, args)
     local_args = replaced(template, lambda _: next(remaining), Spec if plan.rewritten else Tensor)
     local_kwargs = replaced(kwargs, lambda _: next(remaining))
     if draws(op, args, kwargs):
         placements = plan.outputs[0].placements if plan.outputs and plan.outputs[0] else ()
         generator = op.argument("generator", args, kwargs)
-        with common_stream(mesh, placements, kwargs.get("device") or parts[0].device, generator):
+        with common_stream(
+            mesh, placements, kwargs.get("device") or local_tensors[0].device, generator
+        ):
             return func(*local_args, **local_kwargs)
     try:
         return func(*local_args, **local_kwargs)
@@ -88,20 +92,20 @@ def _run(
         if not ends_empty or op.written or op.is_pointwise:
             raise
     results = [
-        spec and parts[0].new_empty(layout_of(spec).local_shape, dtype=dtype_of(spec))
+        spec and local_tensors[0].new_empty(layout_of(spec).local_shape, dtype=dtype_of(spec))
         for spec in plan.outputs or ()
     ]
     return op.as_returned(results)
 
 
-def _wrap(part: Tensor, spec: Spec, op: Operator) -> Tensor:
+def _wrap(local: Tensor, spec: Spec, op: Operator) -> Tensor:
     layout = layout_of(spec)
-    if layout.plain is layout:
+    if layout.simple is layout:
         # Squeezing also drops a dim whose shard has size 1, and an empty result has any shape.
-        if part.shape != layout.local_shape and (op.name == "squeeze" or part.numel() == 0):
-            part = part.view(layout.local_shape)
-        if not op.is_view or part.shape != layout.local_shape:
-            return layout.wrap(part)  # which refuses a part of the wrong shape
-    result = dtensor.wrap(part, spec)
+        if local.shape != layout.local_shape and (op.name == "squeeze" or local.numel() == 0):
+            local = local.view(layout.local_shape)
+        if not op.is_view or local.shape != layout.local_shape:
+            return layout.wrap(local)  # which refuses a part of the wrong shape
+    result = dtensor.wrap(local, spec)
     # A result that waits for a reduction reads as one rank's share to `.item()` and the like.
     return reduced(result) if has_partials(spec) and not op.is_view else result

@@ -1,7 +1,7 @@
 """Views that the shards cannot give, such as a slice of the sharded dim.
 
-Such a view is taken of a *mirror*: a gathered copy of its source. A write to either would be lost
-to the other, so the two are linked by their storages, which all further views share, and each
+Such a view is taken of a gathered copy of its source. A write to either would be lost to the
+other, so the two are linked by their storages, which all further views share, and each
 write is passed on at once.
 """
 
@@ -17,11 +17,11 @@ from modestack._torch import dtensor
 from modestack._torch.dtensor import Spec
 from modestack.distributed._base.layout import dense_stride, memory_order
 from modestack.distributed._base.rank_checks import largest
-from modestack.distributed._fallback.redistribute import move, part_of
+from modestack.distributed._fallback.redistribute import local_of, move
 
 
 class _Link(NamedTuple):
-    """What a mirror copies. It must not keep the mirror alive, so it holds only its geometry."""
+    """Where a copy came from. It must not keep the copy alive, so it holds only its geometry."""
 
     source: Tensor
     source_spec: Spec
@@ -29,12 +29,12 @@ class _Link(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
-    def mirror_in(self, storage: UntypedStorage) -> Tensor:
+    def copy_in(self, storage: UntypedStorage) -> Tensor:
         return self.source.new_empty(0).set_(storage, 0, self.shape, self.stride)
 
 
-class _Mirrors:
-    """The mirrors of one storage, under numbers that are the same on every rank."""
+class _Copies:
+    """The gathered copies of one storage, under numbers that are the same on every rank."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
@@ -46,7 +46,7 @@ class _Mirrors:
         self.count += 1
 
     def in_use(self) -> list[UntypedStorage]:
-        # Ranks collect garbage at different times, but a mirror that one has freed is unreachable
+        # Ranks collect garbage at different times, but a copy that one has freed is unreachable
         # on all of them.
         alive = dict(self.storages)
         freed = largest(self.mesh, [number not in alive for number in range(self.count)])
@@ -54,10 +54,10 @@ class _Mirrors:
 
 
 _links: WeakKeyDictionary[UntypedStorage, _Link] = WeakKeyDictionary()
-_mirrors: WeakKeyDictionary[UntypedStorage, _Mirrors] = WeakKeyDictionary()
+_copies: WeakKeyDictionary[UntypedStorage, _Copies] = WeakKeyDictionary()
 
 
-def mirror(tensor: DTensor, target: Spec) -> DTensor:
+def gathered_copy(tensor: DTensor, target: Spec) -> DTensor:
     """A copy of `tensor`, placed as `target`, that `pass_on` keeps equal to it."""
     source, source_spec = dtensor.unwrap(tensor), dtensor.spec_of(tensor)
     order = memory_order(source_spec.stride)
@@ -70,35 +70,35 @@ def mirror(tensor: DTensor, target: Spec) -> DTensor:
     return dtensor.wrap(copy, spec)
 
 
-def is_mirrored(tensor: Tensor) -> bool:
+def has_gathered_copy(tensor: Tensor) -> bool:
     """Whether a write to `tensor` would have to be passed on."""
-    if not (_links or _mirrors) or tensor.layout != torch.strided:
+    if not (_links or _copies) or tensor.layout != torch.strided:
         return False
-    storage = part_of(tensor).untyped_storage()
-    return storage in _links or storage in _mirrors
+    storage = local_of(tensor).untyped_storage()
+    return storage in _links or storage in _copies
 
 
 def pass_on(written: Tensor) -> None:
     """After a write, brings up to date everything that stands for the same memory."""
-    if is_mirrored(written):
-        storage = part_of(written).untyped_storage()
-        _refresh_mirrors(storage)
+    if has_gathered_copy(written):
+        storage = local_of(written).untyped_storage()
+        _refresh_copies(storage)
         while link := _links.get(storage):
-            link.source.copy_(move(link.mirror_in(storage), link.spec, link.source_spec))
+            link.source.copy_(move(link.copy_in(storage), link.spec, link.source_spec))
             came_from, storage = storage, link.source.untyped_storage()
-            _refresh_mirrors(storage, but=came_from)
+            _refresh_copies(storage, but=came_from)
 
 
 def _link(storage: UntypedStorage, link: _Link) -> None:
     _links[storage] = link
-    _mirrors.setdefault(link.source.untyped_storage(), _Mirrors(link.spec.mesh)).add(storage)
+    _copies.setdefault(link.source.untyped_storage(), _Copies(link.spec.mesh)).add(storage)
 
 
-def _refresh_mirrors(source: UntypedStorage, but: UntypedStorage | None = None) -> None:
-    mirrors = _mirrors.pop(source, None)
-    for storage in mirrors.in_use() if mirrors else ():
+def _refresh_copies(source: UntypedStorage, but: UntypedStorage | None = None) -> None:
+    copies = _copies.pop(source, None)
+    for storage in copies.in_use() if copies else ():
         link = _links[storage]
         _link(storage, link)
         if storage is not but:
-            link.mirror_in(storage).copy_(move(link.source, link.source_spec, link.spec))
-            _refresh_mirrors(storage)
+            link.copy_in(storage).copy_(move(link.source, link.source_spec, link.spec))
+            _refresh_copies(storage)

@@ -26,14 +26,14 @@ class Plan(NamedTuple):
 
 
 def spec_on(mesh: DeviceMesh, tensor: Tensor) -> Spec:
-    """A DTensor's spec. A plain tensor counts as replicated over `mesh`."""
+    """A DTensor's spec. A regular tensor counts as replicated over `mesh`."""
     if isinstance(tensor, DTensor):
         return dtensor.spec_of(tensor)
     whole = (Replicate(),) * mesh.ndim
     return dtensor.make_spec(mesh, whole, tensor.shape, tensor.stride(), tensor.dtype)
 
 
-def is_whole(spec: Spec) -> bool:
+def is_replicated_spec(spec: Spec) -> bool:
     return all(type(placement) is Replicate for placement in spec.placements)
 
 
@@ -43,7 +43,10 @@ def is_simple(spec: Spec) -> bool:
 
 def gathering(specs: list[Spec]) -> Plan:
     """The plan that is right for every operator."""
-    return Plan([s if is_whole(s) else placed(s, [Replicate()] * s.mesh.ndim) for s in specs], None)
+    return Plan(
+        [s if is_replicated_spec(s) else placed(s, [Replicate()] * s.mesh.ndim) for s in specs],
+        None,
+    )
 
 
 def written_by(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

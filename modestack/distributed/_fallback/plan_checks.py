@@ -14,7 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator
 from modestack._torch.sharding_prop import dtype_of
-from modestack.distributed._base.dry_run import run_on_meta
+from modestack.distributed._base.dry_run import asking_torch, run_on_meta
 from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.plan import Plan, is_simple
 from modestack.distributed._fallback.tested_ops import FOR_EACH
@@ -23,7 +23,7 @@ RESHAPES = {"view", "_unsafe_view"}
 _COMBINE_ALIKE = {"amax", "amin", "max", "min", "prod"}
 
 
-def is_sound(
+def is_valid(
     plan: Plan, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], given: list[Spec]
 ) -> bool:
     outputs = [spec for spec in plan.outputs or () if spec is not None]
@@ -40,7 +40,7 @@ def is_sound(
         return False
     # Rewritten arguments are this rank's own, and views are cheap to check as they are made.
     return bool(plan.rewritten or op.is_view) or all(
-        _gives_its_parts(plan, op, args, kwargs, last) for last in (False, True)
+        _gives_planned_shapes(plan, op, args, kwargs, last) for last in (False, True)
     )
 
 
@@ -57,7 +57,7 @@ def _has_known_placements(plan: Plan, op: Operator, outputs: list[Spec], given: 
         if p.reduce_op != "sum" and (
             op.name not in _COMBINE_ALIKE
             or len(outputs) > 1
-            or any(0 in _part_shape(spec, last=True) for spec in plan.inputs)
+            or any(0 in _local_shape(spec, last=True) for spec in plan.inputs)
         ):
             return False
     return True
@@ -79,24 +79,26 @@ def _is_divided_alike(specs: list[Spec], may_reshape: bool) -> bool:
     return True
 
 
-def _gives_its_parts(
+def _gives_planned_shapes(
     plan: Plan, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], last: bool
 ) -> bool:
     """Whether the first or the last rank would get results of the shapes that the plan says."""
-    wanted = [_part_shape(spec, last) for spec in plan.outputs or () if spec is not None]
+    wanted = [_local_shape(spec, last) for spec in plan.outputs or () if spec is not None]
     if wanted and all(0 in shape for shape in wanted) and not op.written:
         return True  # that rank has nothing to compute
-    parts = (
-        torch.empty(_part_shape(spec, last), dtype=dtype_of(spec), device="meta")
+    local_tensors = (
+        torch.empty(_local_shape(spec, last), dtype=dtype_of(spec), device="meta")
         for spec in plan.inputs
     )
-    results = run_on_meta(op.op, *replaced((args, kwargs), lambda _: next(parts)))
+    results = asking_torch(
+        run_on_meta, op.op, *replaced((args, kwargs), lambda _: next(local_tensors))
+    )
     results = results if isinstance(results, list | tuple) else [results]
     pairs = zip(results, plan.outputs or (), strict=True)
     return [tuple(result.shape) for result, spec in pairs if spec is not None] == wanted
 
 
-def _part_shape(spec: Spec, last: bool) -> tuple[int, ...]:
+def _local_shape(spec: Spec, last: bool) -> tuple[int, ...]:
     """The shape of the first rank's part, which is the largest, or of the last, the smallest."""
     shape = list(spec.shape)
     for i, p in enumerate(spec.placements):

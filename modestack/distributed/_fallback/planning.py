@@ -1,8 +1,8 @@
 """Deciding how an operator can run on shards. Deciding sends no message, and all ranks agree."""
 
+import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,21 +14,22 @@ from modestack._torch.dispatch_modes import without_dispatch_modes
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator
 from modestack._torch.sharding_prop import ask_dtensor, placed
-from modestack.distributed._base.dry_run import check_arguments, run_on_meta
+from modestack.distributed._base.cache import BoundedCache
+from modestack.distributed._base.dry_run import Refused, asking_torch, check_arguments, run_on_meta
 from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.plan import Plan, is_simple, spec_on, written_by
-from modestack.distributed._fallback.plan_checks import RESHAPES, is_sound
+from modestack.distributed._fallback.plan_checks import RESHAPES, is_valid
 from modestack.distributed._fallback.redistribute import has_partials
-from modestack.distributed._fallback.tested_ops import ELEMENTWISE, FOR_EACH, PROVEN
+from modestack.distributed._fallback.tested_ops import ELEMENTWISE, FOR_EACH, TESTED
 
 _T = TypeVar("_T")
 
-_MAX_ANSWERS = 16384
 # Their dims are those of the result, not of the first operand.
 _ADD_A_DIM = {"diag_embed", "select_backward", "stack", "unsqueeze"}
 
 
-_answers: dict[Any, Any] = {}
+_answers = BoundedCache(16384)
+_log = logging.getLogger("modestack.distributed")
 
 
 def plan_for(
@@ -60,17 +61,7 @@ def _remembered(
             return type(value)
         return type(value), value
 
-    key = scope, op, key_of(args), key_of(tuple(kwargs.items()))
-    try:
-        return cast(_T, _answers[key])
-    except KeyError:
-        pass
-    except TypeError:  # a custom operator's argument that cannot be hashed
-        return find()
-    if len(_answers) >= _MAX_ANSWERS:
-        _answers.clear()
-    answer = _answers[key] = find()
-    return answer
+    return _answers.get((scope, op, key_of(args), key_of(tuple(kwargs.items()))), find)
 
 
 def _decide(
@@ -80,18 +71,21 @@ def _decide(
     name = op.name.removesuffix("_")
     elementwise = op.is_pointwise or (op.namespace == "aten" and name in ELEMENTWISE)
     # A rule for an operator from outside torch is its author's to vouch for.
-    proven = name in PROVEN or name.startswith(FOR_EACH) or op.namespace not in ("aten", "prims")
+    tested = name in TESTED or name.startswith(FOR_EACH) or op.namespace not in ("aten", "prims")
     if any(map(has_partials, specs)) and not op.is_view:
         return None  # a write to a tensor that is still to be reduced
     if op.name in RESHAPES and 0 in specs[0].shape:
         return None  # DTensor's rule can loop for ever
-    # An error means that there is no rule, or that the operator itself will complain.
-    with suppress(Exception), without_dispatch_modes():
-        if elementwise and not op.is_view and all(map(is_simple, specs)):
-            return _elementwise(op, args, kwargs, specs)
-        if (elementwise or proven) and not op.is_random and not op.has_out:
-            plan = _by_dtensor(op, args, kwargs, mesh, specs)
-            return plan if is_sound(plan, op, args, kwargs, specs) else None
+    try:
+        with without_dispatch_modes():
+            if elementwise and not op.is_view and all(map(is_simple, specs)):
+                return _elementwise(op, args, kwargs, specs)
+            if (elementwise or tested) and not op.is_random and not op.has_out:
+                plan = _by_dtensor(op, args, kwargs, mesh, specs)
+                return plan if is_valid(plan, op, args, kwargs, specs) else None
+    except Refused as refusal:
+        # There is no rule or no meta kernel, or else the operator itself will complain.
+        _log.debug("No plan for %s: %r", op.op, refusal.__cause__)
     return None
 
 
@@ -99,7 +93,7 @@ def _elementwise(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], specs: list[Spec]
 ) -> Plan | None:
     """Shards every operand as the one that is written, or else as the largest sharded one."""
-    results = leaves(run_on_meta(op.op, args, kwargs))
+    results = leaves(asking_torch(run_on_meta, op.op, args, kwargs))
     mesh, shape = specs[0].mesh, results[0].shape
     leaders = [spec_on(mesh, tensor) for tensor in written_by(op, args, kwargs)]
     if any(spec.shape != shape for spec in leaders) or results[0].layout != torch.strided:
@@ -136,8 +130,8 @@ def _by_dtensor(
     args, kwargs = replaced(
         (args, kwargs), lambda t: t if isinstance(t, DTensor) else dtensor.wrap(t, spec_on(mesh, t))
     )
-    args, kwargs = _with_plain_dims(op, args, kwargs, len(specs[0].shape))
-    outputs, wanted_args, other_op = ask_dtensor(op.op, args, kwargs)
+    args, kwargs = _with_positive_dims(op, args, kwargs, len(specs[0].shape))
+    outputs, wanted_args, other_op = asking_torch(ask_dtensor, op.op, args, kwargs)
     wanted = leaves(wanted_args, Spec) + [dtensor.spec_of(t) for t in leaves(kwargs)]
     return Plan(
         [placed(spec, want.placements) for spec, want in zip(specs, wanted, strict=True)],
@@ -146,7 +140,7 @@ def _by_dtensor(
     )
 
 
-def _with_plain_dims(
+def _with_positive_dims(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], ndim: int
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Some rules look for the sharded dim among the dims as written, and miss -1 and "all"."""

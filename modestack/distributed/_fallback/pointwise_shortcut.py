@@ -15,7 +15,7 @@ from modestack._torch.disable import without_torch_function
 from modestack._torch.sharding_prop import dtype_of
 from modestack.distributed._base.layout import from_local, to_local
 from modestack.distributed._base.trees import leaves
-from modestack.distributed._fallback.gathered_views import is_mirrored
+from modestack.distributed._fallback.gathered_views import has_gathered_copy
 from modestack.distributed._fallback.plan import is_simple
 from modestack.distributed._fallback.redistribute import layout_of
 
@@ -27,7 +27,7 @@ _FUNCTIONS = {
 }
 
 
-def needs_no_routing(call: ms.Call) -> bool:
+def needs_no_fallback(call: ms.Call) -> bool:
     """Whether the operands are placed alike, and nothing else hangs on the call."""
     if call.func not in _FUNCTIONS or "out" in call.kwargs:
         return False
@@ -41,15 +41,15 @@ def needs_no_routing(call: ms.Call) -> bool:
     if not is_simple(first) or any(spec != first for spec in others):
         return False
     writes = call.func is Tensor.add_ or call.kwargs.get("inplace")
-    if writes and (is_view(tensors[0]) or is_mirrored(tensors[0])):
+    if writes and (is_view(tensors[0]) or has_gathered_copy(tensors[0])):
         return False
     # A leaf's gradient has to end up placed as the leaf is.
     return not any(tensor.requires_grad and tensor.is_leaf for tensor in tensors)
 
 
 @without_torch_function
-def taking_plain_gradients(result: DTensor) -> DTensor:
-    """DTensor's own backward refuses the plain gradient of `result.backward(gradient)`."""
+def taking_regular_gradients(result: DTensor) -> DTensor:
+    """DTensor's own backward refuses the regular gradient of `result.backward(gradient)`."""
     if torch.is_grad_enabled() and (node := result.grad_fn) is not None:
         node.register_prehook(partial(_distribute, dtensor.spec_of(result)))
     return result

@@ -16,22 +16,24 @@ def layout_of(spec: Spec) -> Layout:
     return Layout.get(spec.mesh, spec.placements, spec.shape, memory_order(spec.stride))
 
 
-def part_of(tensor: Tensor) -> Tensor:
+def local_of(tensor: Tensor) -> Tensor:
     return dtensor.unwrap(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def move(part: Tensor, source: Spec, target: Spec) -> Tensor:
+def move(local: Tensor, source: Spec, target: Spec) -> Tensor:
     """The part under `target` of the tensor whose part under `source` this is. May be a view."""
     if source.placements == target.placements:
-        return part
+        return local
     layout = layout_of(target)
-    if layout.plain is layout and all(p.is_replicate() for p in source.placements):
-        return layout.unwrap(part)
-    part = redistribute(part, source, target)
+    if layout.simple is layout and all(p.is_replicate() for p in source.placements):
+        return layout.unwrap(local)
+    local = redistribute(local, source, target)
     # Some results depend on the order of their operand in memory, and views need it.
-    if part.permute(layout.order).is_contiguous():
-        return part
-    return part.new_empty_strided(part.shape, dense_stride(part.shape, layout.order)).copy_(part)
+    if local.permute(layout.order).is_contiguous():
+        return local
+    return local.new_empty_strided(local.shape, dense_stride(local.shape, layout.order)).copy_(
+        local
+    )
 
 
 def without_partials(placements: Sequence[Placement]) -> list[Placement]:
@@ -47,11 +49,13 @@ def reduced(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor) or not has_partials(source := dtensor.spec_of(tensor)):
         return tensor
     target = placed(source, without_partials(source.placements))
-    part = dtensor.unwrap(tensor)
-    result = move(part, source, target)
+    local = dtensor.unwrap(tensor)
+    result = move(local, source, target)
     extreme = [type(p) is Partial and p.reduce_op in ("max", "min") for p in source.placements]
-    if any(extreme) and part.is_floating_point():
+    if any(extreme) and local.is_floating_point():
         # Whether a collective's maximum keeps a NaN depends on which rank had it.
         summing = [Partial() if e else p for e, p in zip(extreme, source.placements, strict=True)]
-        result = result + move(torch.where(part.isnan(), part, 0), placed(source, summing), target)
+        result = result + move(
+            torch.where(local.isnan(), local, 0), placed(source, summing), target
+        )
     return dtensor.wrap(result, target)

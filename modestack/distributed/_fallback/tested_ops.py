@@ -21,7 +21,7 @@ ELEMENTWISE = _names("""
     rrelu_with_noise_backward softplus_backward softshrink_backward uniform zero zeros_like
 """)
 
-PROVEN = _names("""
+TESTED = _names("""
     _conj _fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex
     _linalg_svd _log_softmax _log_softmax_backward_data _safe_softmax _softmax
     _softmax_backward_data _unsafe_view addmm alias amax amin argmax argmin baddbmm bmm bucketize

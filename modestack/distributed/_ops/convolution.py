@@ -15,9 +15,9 @@ from modestack._torch.disable import without_torch_function
 from modestack.distributed._base.grad_sync import replicated
 from modestack.distributed._base.layout import Layout, memory_order, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
-from modestack.distributed._spatial.conv_autograd import Geometry, LeanConvolution
+from modestack.distributed._spatial.conv_autograd import Geometry, HaloConvolution
 from modestack.distributed._spatial.geometry import per_dim, planned, result_shape
-from modestack.distributed._spatial.stencil import Reach, Stencil, sliding
+from modestack.distributed._spatial.stencil import ReceptiveField, Stencil, sliding
 
 
 class Convolution(MeshMode):
@@ -39,14 +39,14 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     layout = _input_layout(*operands)
     if layout is None or (plan := planned(_plan, call, layout, operands, transposed)) is None:
         return NotImplemented
-    stencil, lean = plan
+    stencil, halo_conv = plan
     parts = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
     # Autocast does not reach a backward of ours. Casting first also halves the halos.
     local, weight, bias = _cast(parts, stencil.dtype)
-    if lean is None or _has_subclass(weight, bias):
+    if halo_conv is None or _has_subclass(weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     others = stencil.cuts[:-1]
-    return stencil.crop(lean.convolve(stencil.window(local, others), weight, bias), others)
+    return stencil.crop(halo_conv.convolve(stencil.window(local, others), weight, bias), others)
 
 
 @without_torch_function
@@ -63,15 +63,15 @@ def _input_layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> Layout | No
     """None unless the parameters are whole on every rank of one mesh."""
     parameters = [Layout.of(p) for p in (weight, bias) if isinstance(p, DTensor)]
     if isinstance(x, DTensor):
-        layout = Layout.of(x).plain
+        layout = Layout.of(x).simple
     else:
-        layout = parameters[0].whole.resized(x.shape, memory_order(x.stride()))
+        layout = parameters[0].replicated.resized(x.shape, memory_order(x.stride()))
     return None if any(p.sharded_dims or p.mesh != layout.mesh for p in parameters) else layout
 
 
 def _plan(
     call: ms.Call, layout: Layout, transposed: bool
-) -> tuple[Stencil, LeanConvolution | None] | None:
+) -> tuple[Stencil, HaloConvolution | None] | None:
     kernel = call["weight"].shape[2:]
     count = len(kernel)
     shape = result_shape(call, layout.shape, count)
@@ -83,20 +83,20 @@ def _plan(
         padding = per_dim(call["padding"], count)
     else:
         padding = [(extent - 1) // 2 if named == "same" else 0 for extent in extents]
-    reach = _spreading if transposed else sliding
-    reaches = [reach(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
-    stencil = Stencil.rehearsed(call, layout, shape, reaches)
+    field = _spreading if transposed else sliding
+    fields = [field(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
+    stencil = Stencil.after_dry_run(call, layout, shape, fields)
     if stencil is None or channels in layout.sharded_dims:
         return None
     lopsided = named == "same" and any(extent % 2 == 0 for extent in extents)
     if transposed or lopsided or channels == 0:
         return stencil, None
     geometry = Geometry(stride, padding, dilation, False, [0] * count, call["groups"])
-    return stencil, LeanConvolution.plan(stencil, reaches, geometry)
+    return stencil, HaloConvolution.plan(stencil, fields, geometry)
 
 
-def _spreading(kernel: int, stride: int, padding: int, dilation: int) -> Reach:
-    """The reach of a transposed convolution: input i adds to outputs from i * stride - padding."""
+def _spreading(kernel: int, stride: int, padding: int, dilation: int) -> ReceptiveField:
+    """In a transposed convolution, input i adds to outputs from i * stride - padding."""
     extent = dilation * (kernel - 1) + 1
 
     def reads(outputs: range) -> range:
@@ -105,4 +105,4 @@ def _spreading(kernel: int, stride: int, padding: int, dilation: int) -> Reach:
 
     # The padding is cropped from both ends of the output, and must leave something.
     least = max(-(-(2 * padding + 1 - extent) // stride), 0) + 1
-    return Reach(reads, out_period=stride, least=least)
+    return ReceptiveField(reads, out_period=stride, least=least)

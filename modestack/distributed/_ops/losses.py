@@ -1,4 +1,4 @@
-"""Losses over classes, and the commonest elementwise ones. The general path does the rest."""
+"""Losses over classes, and the commonest elementwise ones. The fallback does the rest."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ from modestack.distributed._ops.operands import after_reducing, refuse, simple_l
 class Losses(MeshMode):
     @handles_shards(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)
     def elementwise_loss(self, call: ms.Call) -> Any:
-        """The general path would decompose these, and pass over the data several times."""
+        """The fallback would decompose these, and pass over the data several times."""
         x, target, reduction = call["input"], call["target"], call["reduction"]
         layout = simple_layout(x)
         if layout is None or not x.is_floating_point():
@@ -95,7 +95,9 @@ def _over_classes(
     terms = torch.stack([loss_sum, count.sum(dtype=loss_sum.dtype)])
     loss_sum, count = summed(layout.all_groups, terms)
     result = loss_sum / count if reduction == "mean" else loss_sum.clone()
-    return from_local(result.to(losses.dtype), Layout.get(rows.mesh, rows.whole.placements, ()))
+    return from_local(
+        result.to(losses.dtype), Layout.get(rows.mesh, rows.replicated.placements, ())
+    )
 
 
 def _reduction(call: ms.Call) -> Any:

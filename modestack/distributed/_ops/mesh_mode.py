@@ -1,4 +1,4 @@
-"""What every handler of `on_mesh` builds on, and the way into the general path."""
+"""What every handler of `on_mesh` builds on, and the way into the fallback."""
 
 import functools
 import os
@@ -17,26 +17,30 @@ import modestack as ms
 from modestack._torch import autograd, dtensor
 from modestack._torch.dynamo import compiler_disable
 from modestack._torch.function_modes import DeviceContext, entries
-from modestack._torch.sharding_prop import take_parts
+from modestack._torch.sharding_prop import take_local
 from modestack.distributed._async.auto_wait import AutoWait
-from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack.distributed._base.layout import (
+    Layout,
+    as_regular,
+    as_replicated,
+    from_local,
+    to_local,
+)
 from modestack.distributed._base.rank_checks import disagreeing, name_in_model
 from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.backward import (
-    BackwardRoutes,
-    as_plain,
-    as_replicated,
-    in_routed_call,
+    BackwardHooks,
+    in_fallback,
 )
 from modestack.distributed._fallback.dispatch_mode import (
-    Router,
+    FallbackMode,
     announce_gather,
-    current_router,
-    only_router,
+    current_fallback,
+    only_fallback,
 )
 from modestack.distributed._fallback.pointwise_shortcut import (
-    needs_no_routing,
-    taking_plain_gradients,
+    needs_no_fallback,
+    taking_regular_gradients,
 )
 from modestack.distributed._fallback.redistribute import has_partials
 from modestack.distributed._fallback.rng import may_draw
@@ -45,7 +49,7 @@ _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
 # Calls that are about the very tensors that they are given, not about their values.
 _AUTOGRAD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_BOOKKEEPING = {
+_METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "grad")),
     *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")),
     *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.is_contiguous, Tensor.__len__),
@@ -65,30 +69,33 @@ class MeshMode(ms.Mode):
         self.mesh = mesh
         self.check = check
         self.strict = strict
-        self._backward = BackwardRoutes(mesh, strict)
+        self._backward = BackwardHooks(mesh, strict)
         self._process = os.getpid()
         self._untracked: WeakValueDictionary[int, DTensor] = WeakValueDictionary()
 
-    def _noted(self, result: Any) -> Any:
-        """What an `autograd.Function` makes gets its node only if it is returned, and unseen."""
+    def _tracked(self, result: Any) -> Any:
+        """What an `autograd.Function` makes gets its node only if it is returned.
+
+        No mode sees that happen, so its results are kept here to be hooked later.
+        """
         if autograd.in_function_forward():
             self._untracked.update({id(t): t for t in leaves(result, DTensor)})
         return result
 
-    def _cover_last_functions(self) -> None:
+    def _hook_last_functions(self) -> None:
         """When the block ends, for the results that no later call has been given."""
         if not autograd.in_function_forward() and (results := list(self._untracked.values())):
             self._untracked.clear()
-            self._backward.cover_functions(results)
+            self._backward.hook_functions(results)
 
     @compiler_disable
     def fallback(self, call: ms.Call) -> Any:
-        if call.func in _BOOKKEEPING:
+        if call.func in _METADATA:
             return call.proceed()
         distributed = leaves((call.args, call.kwargs), DTensor)
         if not distributed:
-            return self._plain(call)
-        if in_routed_call():
+            return self._regular(call)
+        if in_fallback():  # An inner block has taken the call already.
             return call.proceed()
         if _name(call.func) == "__set__":
             return self._assign(call)
@@ -97,11 +104,11 @@ class MeshMode(ms.Mode):
         self._admit(call, distributed)
         if call.func in _AUTOGRAD:
             return call.proceed()
-        if needs_no_routing(call):
-            return self._noted(taking_plain_gradients(call.proceed()))
-        return self._noted(self._route(call))
+        if needs_no_fallback(call):
+            return self._tracked(taking_regular_gradients(call.proceed()))
+        return self._tracked(self._run_fallback(call))
 
-    def _route(self, call: ms.Call) -> Any:
+    def _run_fallback(self, call: ms.Call) -> Any:
         """`dispatch`, by way of `proceed`, so that descending modes get to look inside."""
 
         @functools.wraps(call.func, assigned=["__name__"], updated=[])
@@ -112,24 +119,27 @@ class MeshMode(ms.Mode):
         return self.dispatch(proceed, *call.args, **call.kwargs)
 
     def dispatch(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `func`, routing every operator that it runs, now and in backward."""
+        """Calls `func`, with the fallback on for every operator, now and in backward."""
         distributed = leaves((args, kwargs), DTensor)
         learning = torch.is_grad_enabled()
         if any(not isinstance(t, DTensor) for t in _written(func, args, kwargs)):
-            self._announce_plain(_name(func), distributed)
-            args, kwargs = replaced((args, kwargs), as_plain)  # what is written stays plain
+            # A regular tensor cannot become a DTensor in place, so the operands come to it.
+            self._announce_regular(_name(func), distributed)
+            args, kwargs = replaced((args, kwargs), as_regular)
             distributed = []
         elif distributed and learning:
             mesh = dtensor.spec_of(distributed[0]).mesh
-            if any(map(_learns_plainly, leaves((args, kwargs)))):
+            if any(map(_is_regular_with_grad, leaves((args, kwargs)))):
                 args, kwargs = replaced(
-                    (args, kwargs), lambda t: as_replicated(t, mesh) if _learns_plainly(t) else t
+                    (args, kwargs),
+                    lambda t: as_replicated(t, mesh) if _is_regular_with_grad(t) else t,
                 )
+        # Nodes are numbered as they are made, which tells this call's from those before it.
         first_node = autograd.next_node_number()
-        with only_router(Router(self.mesh, self.strict)):
+        with only_fallback(FallbackMode(self.mesh, self.strict)):
             result = func(*args, **kwargs)
             if distributed and learning:
-                self._backward.cover(leaves(result) + distributed, first_node)
+                self._backward.hook_nodes(leaves(result) + distributed, first_node)
         return result
 
     @contextmanager
@@ -148,46 +158,45 @@ class MeshMode(ms.Mode):
         """`x.data = y` and `x.grad = y`."""
         target, value = call.args
         if not isinstance(target, DTensor):
-            self._announce_plain("assignment", [value])
-            call.func(target, as_plain(value))
+            self._announce_regular("assignment", [value])
+            call.func(target, as_regular(value))
         elif call.func == _SET_DATA and isinstance(value, Tensor):
             value = value.detach()
             if not isinstance(value, DTensor):
                 value = as_replicated(value, target.device_mesh)
             call.func(target, value)
-            take_parts(target, value)  # torch has changed only the wrapper, which holds no values
+            take_local(target, value)  # torch has changed only the wrapper, which holds no values
         elif call.func == _SET_GRAD and type(value) is Tensor and value.shape == target.shape:
-            layout = Layout.of(target).plain
+            layout = Layout.of(target).simple
             call.func(target, from_local(to_local(value, layout), layout))
         else:
             call.proceed()
 
-    def _announce_plain(self, name: str, sources: list[DTensor]) -> None:
+    def _announce_regular(self, name: str, sources: list[DTensor]) -> None:
         if any(t.shape[dim] > 1 for t in sources for dim in Layout.of(t).sharded_dims):
-            what = f"{name} to a plain tensor"
-            announce_gather(what, what, self.strict)
+            announce_gather(f"{name} to a regular tensor", self.strict)
 
-    def _plain(self, call: ms.Call) -> Any:
+    def _regular(self, call: ms.Call) -> Any:
         # A forked DataLoader worker inherits the stack, but it is not a rank.
-        if not may_draw(call.func) or in_routed_call() or os.getpid() != self._process:
+        if not may_draw(call.func) or in_fallback() or os.getpid() != self._process:
             return call.proceed()
-        with only_router(Router(self.mesh, self.strict)):
+        with only_fallback(FallbackMode(self.mesh, self.strict)):
             return call.proceed()
 
     def _admit(self, call: ms.Call, distributed: list[DTensor]) -> None:
         """What every call on DTensors needs first."""
         if torch.is_grad_enabled():
-            self._backward.cover_operands(distributed)
+            self._backward.hook_operands(distributed)
         elif autograd.in_function_forward():  # one `Function` may be given what another returned
-            self._backward.cover_functions([t for t in distributed if not autograd.is_view(t)])
-        plain = self.check and [
+            self._backward.hook_functions([t for t in distributed if not autograd.is_view(t)])
+        regular = self.check and [
             t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
         ]
         mesh = dtensor.spec_of(distributed[0]).mesh
-        if plain and (culprit := disagreeing(mesh, plain)) is not None:
+        if regular and (culprit := disagreeing(mesh, regular)) is not None:
             raise RuntimeError(
-                f"{_describe(culprit, call)} differs between ranks, but a plain tensor that meets "
-                "a DTensor counts as replicated. Seed the ranks alike, or broadcast it."
+                f"{_describe(culprit, call)} differs between ranks, but a regular tensor that "
+                "meets a DTensor counts as replicated. Seed the ranks alike, or broadcast it."
             )
 
 
@@ -199,26 +208,27 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
     """`ms.handles` for a method of a `MeshMode` that deals with DTensors.
 
     The method runs only if some argument is a DTensor, and none that it gets is `Partial`. By
-    returning NotImplemented, before it sends anything, it hands the call to the general path.
+    returning NotImplemented, before it sends anything, it hands the call to the fallback.
     """
 
     def decorate(method: _Handler) -> _Handler:
         def attempt(self: MeshMode, call: ms.Call) -> Any:
-            if current_router() is None:
+            if current_fallback() is None:
                 return method(self, call)
-            # A checkpoint recomputes inside a routed node, and must do just what forward did.
-            with only_router(None):
+            # A checkpoint recomputes inside a hooked node, and must do just what forward did.
+            with only_fallback(None):
                 return method(self, call)
 
         @functools.wraps(method)
         def handler(self: MeshMode, call: ms.Call) -> Any:
             distributed = leaves((call.args, call.kwargs), DTensor)
             if not distributed:
-                return self._plain(call)
-            if in_routed_call():  # an inner block has taken it already
+                return self._regular(call)
+            if in_fallback():  # an inner block has taken it already
                 return call.proceed()
             if (lowest := _lowest_other_mode()) is not None:
                 return self._after_others(call, lowest)
+            # torch's own DTensor calls, outside the block, can leave a reduction unfinished.
             if any(has_partials(dtensor.spec_of(tensor)) for tensor in distributed):
                 args, kwargs = replaced((call.args, call.kwargs), _reduced, DTensor)
                 with self._on_again():
@@ -226,8 +236,8 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
             self._admit(call, distributed)
             result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
             if result is NotImplemented:
-                result = self._route(call)
-            return self._noted(result)
+                result = self._run_fallback(call)
+            return self._tracked(result)
 
         return ms.handles(*funcs)(compiler_disable(handler))  # type: ignore[return-value]
 
@@ -250,7 +260,7 @@ def _is_taken_below(func: Callable[..., Any]) -> bool:
 def _reduced(tensor: DTensor) -> DTensor:
     if not has_partials(dtensor.spec_of(tensor)):
         return tensor
-    layout = Layout.of(tensor).plain
+    layout = Layout.of(tensor).simple
     return from_local(to_local(tensor, layout), layout)
 
 
@@ -265,7 +275,7 @@ def _written(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> lis
     return leaves(kwargs["out"]) if "out" in kwargs else []
 
 
-def _learns_plainly(tensor: Tensor) -> bool:
+def _is_regular_with_grad(tensor: Tensor) -> bool:
     return not isinstance(tensor, DTensor) and tensor.requires_grad
 
 
@@ -274,4 +284,4 @@ def _describe(tensor: Tensor, call: ms.Call) -> str:
     place = next(key for key, value in given if any(t is tensor for t in leaves(value)))
     where = f"argument {place!r} of {_name(call.func)}, with shape {tuple(tensor.shape)}"
     name = name_in_model(tensor)
-    return f"{name} ({where})" if name else f"The plain tensor that is {where},"
+    return f"{name} ({where})" if name else f"The regular tensor that is {where},"

@@ -13,7 +13,7 @@ from modestack._torch import dtensor
 from modestack.distributed._base.dry_run import run_on_zeros
 from modestack.distributed._base.grad_sync import Groups, replicated, summed
 from modestack.distributed._base.layout import Layout
-from modestack.distributed._fallback.plan import is_whole
+from modestack.distributed._fallback.plan import is_replicated_spec
 
 
 def simple_layout(tensor: Any) -> Layout | None:
@@ -21,11 +21,11 @@ def simple_layout(tensor: Any) -> Layout | None:
     if not isinstance(tensor, DTensor):
         return None
     layout = Layout.of(tensor)
-    return layout if layout.plain is layout and layout.mesh.get_coordinate() is not None else None
+    return layout if layout.simple is layout and layout.mesh.get_coordinate() is not None else None
 
 
 def is_replicated(*tensors: Tensor | None) -> bool:
-    return all(is_whole(dtensor.spec_of(t)) for t in tensors if isinstance(t, DTensor))
+    return all(is_replicated_spec(dtensor.spec_of(t)) for t in tensors if isinstance(t, DTensor))
 
 
 def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
@@ -66,6 +66,6 @@ def as_autocast_would(func: Callable[[Tensor], Tensor], local: Tensor) -> Tensor
 
 
 def refuse(call: ms.Call) -> Any:
-    """For arguments that look wrong: torch's own error, on every rank, or else the general path."""
+    """For arguments that look wrong: torch's own error, on every rank, or else the fallback."""
     run_on_zeros(call.func, call.args, call.kwargs)
     return NotImplemented

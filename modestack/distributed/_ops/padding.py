@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack.distributed._base.layout import Layout, from_local, to_local
-from modestack.distributed._fallback.backward import as_plain
+from modestack.distributed._base.dry_run import dry_run
+from modestack.distributed._base.layout import Layout, as_regular, from_local, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
-from modestack.distributed._spatial.geometry import order_of, planned, rehearse, result_shape
+from modestack.distributed._spatial.geometry import order_of, planned, result_shape
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch, shifted
-from modestack.distributed._spatial.stencil import Reach, Stencil
+from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 aten = torch.ops.aten
 
@@ -57,10 +57,10 @@ def _extend(call: ms.Call, mode: str, value: Any) -> Any:
     x = call["input"]
     if not isinstance(x, DTensor):
         return NotImplemented
-    layout = Layout.of(x).plain
+    layout = Layout.of(x).simple
     if (plan := planned(_plan_extension, call, layout, [x], mode)) is None:
         return NotImplemented
-    local, value = to_local(x, layout), as_plain(value)
+    local, value = to_local(x, layout), as_regular(value)
     for exchange, window in plan.windows:
         local = fetch(local, exchange, window, 0 if value is None else value)
     if any(plan.rest) or not plan.windows:
@@ -71,17 +71,17 @@ def _extend(call: ms.Call, mode: str, value: Any) -> Any:
 def _plan_extension(call: ms.Call, layout: Layout, mode: str) -> _Extension | None:
     pairs, ndim = _pairs(call["pad"]), len(layout.shape)
     if len(pairs) > ndim:
-        rehearse(call, [1] * ndim)
+        dry_run(call, [1] * ndim)
     if mode == "circular":
         shape = result_shape(call, layout.shape, len(pairs))
     else:
-        shape = rehearse(call, (0, *layout.shape)).shape[1:]
+        shape = dry_run(call, (0, *layout.shape)).shape[1:]
     pairs = [(0, 0)] * (ndim - len(pairs)) + pairs
     small = [
         min(size, abs(before) + abs(after) + 2)
         for size, (before, after) in zip(layout.shape, pairs, strict=True)
     ]
-    result = layout.resized(shape, order_of(rehearse(call, small, layout.order)))
+    result = layout.resized(shape, order_of(dry_run(call, small, layout.order)))
     windows = []
     for dim in layout.sharded_dims:
         if any(pairs[dim]):
@@ -99,7 +99,7 @@ def _mirror(call: ms.Call, name: str, reflects: bool) -> Any:
     x = call["input"]
     if not isinstance(x, DTensor):
         return NotImplemented
-    layout = Layout.of(x).plain
+    layout = Layout.of(x).simple
     if (stencil := planned(_plan_mirror, call, layout, [x], name, reflects)) is None:
         return NotImplemented
     return stencil.run(lambda window: call.proceed(input=window), to_local(x, layout))
@@ -109,11 +109,11 @@ def _plan_mirror(call: ms.Call, layout: Layout, name: str, reflects: bool) -> St
     pairs = _pairs(call[name])
     shape = result_shape(call, layout.shape, len(pairs))
     sizes = layout.shape[-len(pairs) :]
-    reaches = [_mirroring(size, *pair, reflects) for size, pair in zip(sizes, pairs, strict=True)]
-    return Stencil.rehearsed(call, layout, shape, reaches)
+    fields = [_mirroring(size, *pair, reflects) for size, pair in zip(sizes, pairs, strict=True)]
+    return Stencil.after_dry_run(call, layout, shape, fields)
 
 
-def _mirroring(size: int, before: int, after: int, reflects: bool) -> Reach:
+def _mirroring(size: int, before: int, after: int, reflects: bool) -> ReceptiveField:
     def source(i: int) -> int:
         nearest = min(max(i, 0), size - 1)
         return 2 * nearest - i if reflects else nearest
@@ -123,4 +123,4 @@ def _mirroring(size: int, before: int, after: int, reflects: bool) -> Reach:
         return range(min(sources), max(sources) + 1)
 
     cropped = -min(before, 0) - min(after, 0)
-    return Reach(reads, least=max(before, after, 0) * reflects + cropped + 1)
+    return ReceptiveField(reads, least=max(before, after, 0) * reflects + cropped + 1)

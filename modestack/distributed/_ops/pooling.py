@@ -31,7 +31,7 @@ class Pooling(MeshMode):
 
 def _pool(call: ms.Call, count: int) -> Any:
     x = call["input"]
-    layout = Layout.of(x).plain
+    layout = Layout.of(x).simple
     if (stencil := planned(_plan, call, layout, [x], count)) is None:
         return NotImplemented
     window = stencil.window(to_local(x, layout), stencil.cuts)
@@ -51,8 +51,8 @@ def _plan(call: ms.Call, layout: Layout, count: int) -> Stencil | None:
         per_dim(_optional(call, name, default), count)
         for name, default in [("padding", 0), ("dilation", 1)]
     )
-    reaches = [sliding(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
-    return Stencil.rehearsed(call, layout, shape, reaches)
+    fields = [sliding(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
+    return Stencil.after_dry_run(call, layout, shape, fields)
 
 
 def _optional(call: ms.Call, name: str, default: int) -> Any:

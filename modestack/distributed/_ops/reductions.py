@@ -1,6 +1,6 @@
 """Sums, means and global pooling: each rank reduces its part, and only the results travel.
 
-The general path gets these values right too, but its backward makes a whole gradient on every rank.
+The fallback gets these values right too, but its backward makes a whole gradient on every rank.
 """
 
 import math
@@ -90,7 +90,7 @@ class Reductions(MeshMode):
 def _reduction_arguments(
     input: DTensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> tuple[DTensor, Any, bool, torch.dtype | None]:
-    """Rarer spellings, such as `axis=`, raise TypeError here."""
+    """Rarer argument names, such as `axis=`, raise TypeError here."""
     return input, dim, keepdim, dtype
 
 

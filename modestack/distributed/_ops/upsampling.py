@@ -15,7 +15,7 @@ from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import refuse
 from modestack.distributed._spatial.geometry import per_dim, planned, result_shape, sample
 from modestack.distributed._spatial.resampling import Resampling, Taps, bins, working_dtype
-from modestack.distributed._spatial.stencil import Reach, Stencil
+from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 # How many neighbouring inputs make an output.
 _WIDTHS = {
@@ -54,7 +54,7 @@ class Upsampling(MeshMode):
         x = call["input"]
         if not isinstance(x, DTensor):
             return NotImplemented
-        layout = Layout.of(x).plain
+        layout = Layout.of(x).simple
         plan = planned(_plan, call, layout, [x])
         if isinstance(plan, _Periodic):
             local = to_local(x, layout)
@@ -87,7 +87,9 @@ def _plan(call: ms.Call, layout: Layout) -> _Periodic | Resampling | None:
     if 0 in shape[1:]:
         return None
     if max(layout.sharded_dims, default=0) < 2:
-        return _Periodic(Stencil(layout, shape, [Reach(lambda span: span)] * len(sizes), like), {})
+        return _Periodic(
+            Stencil(layout, shape, [ReceptiveField(lambda span: span)] * len(sizes), like), {}
+        )
     if mode == "area":
         taps = [bins(*pair, like.dtype) for pair in zip(sizes, outputs, strict=True)]
     elif mode in _WIDTHS:
@@ -98,9 +100,9 @@ def _plan(call: ms.Call, layout: Layout) -> _Periodic | Resampling | None:
     factors = _scales(call) or [out / size for size, out in zip(sizes, outputs, strict=True)]
     if all(f in (1, 2, 4, 8, 16, 32) for f in factors) and not call["align_corners"]:
         pairs = zip(taps, factors, strict=True)
-        reaches = [Reach(table.reads, out_period=int(f), least=2) for table, f in pairs]
+        fields = [ReceptiveField(table.reads, out_period=int(f), least=2) for table, f in pairs]
         changes = {"size": None, "scale_factor": factors}
-        return _Periodic(Stencil(layout, shape, reaches, like), changes)
+        return _Periodic(Stencil(layout, shape, fields, like), changes)
     # torch rounds integers after each dim, in ways that differ from kernel to kernel.
     exact = like.is_floating_point() or _WIDTHS.get(mode) == 1
     return Resampling(layout, shape, taps, like) if exact else None

@@ -16,13 +16,13 @@ from modestack.distributed._spatial.resampling import Resampling, bins
 def adaptive_average(call: ms.Call, size: Sequence[int]) -> DTensor:
     """`size` is the output size, with a positive number for each spatial dim."""
     x = call["input"]
-    return planned(_plan, call, Layout.of(x).plain, [x], "avg", tuple(size)).combine(x)
+    return planned(_plan, call, Layout.of(x).simple, [x], "avg", tuple(size)).combine(x)
 
 
 def adaptive_max(call: ms.Call, size: Sequence[int]) -> tuple[DTensor, DTensor]:
     """The maxima and their indices."""
     x = call["input"]
-    return planned(_plan, call, Layout.of(x).plain, [x], "max", tuple(size)).greatest(x)
+    return planned(_plan, call, Layout.of(x).simple, [x], "max", tuple(size)).greatest(x)
 
 
 def _plan(call: ms.Call, layout: Layout, kind: str, size: tuple[int, ...]) -> Resampling:

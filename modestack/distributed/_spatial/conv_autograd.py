@@ -1,6 +1,6 @@
 """A convolution that keeps only the shard and its halos for backward.
 
-Run as a plain stencil, a convolution would save its window, and so double a rank's activations.
+Run as an ordinary stencil, a convolution would save its window, and so double a rank's activations.
 This one builds the window again in backward. A large shard whose own outputs are the ones that
 its rank wants, which is the usual case, needs no window at all: it is convolved where it lies
 while the halos travel, and then a thin strip at each edge is computed again.
@@ -24,7 +24,7 @@ from modestack.distributed._spatial.halo_exchange import (
     overlap,
     section,
 )
-from modestack.distributed._spatial.stencil import Reach, Stencil
+from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 # Below this many elements, copying a shard costs less than calling the kernel for its edges.
 _IN_PLACE_FROM = 2**18
@@ -48,55 +48,57 @@ class _Edge(NamedTuple):
     window: range
 
 
-class LeanConvolution:
+class HaloConvolution:
     """The plan for the last sharded dim of a batched convolution."""
 
     def __init__(
-        self, stencil: Stencil, exchange: Exchange, reach: Reach, geometry: Geometry
+        self, stencil: Stencil, exchange: Exchange, field: ReceptiveField, geometry: Geometry
     ) -> None:
         self.exchange, self.dim = exchange, exchange.dim
         self.outputs = stencil.result.spans[self.dim]
-        self.window = reach.reads(self.outputs)
+        self.window = field.reads(self.outputs)
         self.padded = geometry
         padding = [0 if dim == self.dim else p for dim, p in enumerate(geometry.padding, 2)]
         self.unpadded = geometry._replace(padding=padding)
         large = math.prod(stencil.layout.local_shape) >= _IN_PLACE_FROM
-        self.edges = self._edges(reach) if large and self._is_aligned(reach) else None
+        self.edges = self._edges(field) if large and self._is_aligned(field) else None
 
     @staticmethod
     def plan(
-        stencil: Stencil, reaches: Sequence[Reach], geometry: Geometry
-    ) -> LeanConvolution | None:
+        stencil: Stencil, fields: Sequence[ReceptiveField], geometry: Geometry
+    ) -> HaloConvolution | None:
         """None if there is no window to save, or if some rank has no outputs."""
         exchange = stencil.cuts[-1].exchange if stencil.cuts else None
         if exchange is None or not all(stencil.result.axis(exchange.dim).spans):
             return None
-        return LeanConvolution(stencil, exchange, reaches[exchange.dim - 2], geometry)
+        return HaloConvolution(stencil, exchange, fields[exchange.dim - 2], geometry)
 
     @without_torch_function
     def convolve(self, local: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return cast(Tensor, _Convolve.apply(local, weight, bias, self))
 
-    def _is_aligned(self, reach: Reach) -> bool:
-        held, stride, extent = self.exchange.held, reach.period, reach.least
+    def _is_aligned(self, field: ReceptiveField) -> bool:
+        """Whether the padded convolution of the bare shard has exactly this rank's outputs."""
+        held, stride, extent = self.exchange.held, field.period, field.least
         count = (len(held) + 2 * self.padded.padding[self.dim - 2] - extent) // stride + 1
         same_outputs = held.start == self.outputs.start * stride and count == len(self.outputs)
         return same_outputs and stride <= extent  # or a halo might fall between two windows
 
-    def _edges(self, reach: Reach) -> list[_Edge]:
+    def _edges(self, field: ReceptiveField) -> list[_Edge]:
+        """The outputs that the bare shard gets wrong, because they read padding for a halo."""
         runs: list[range] = []
         for i in self.outputs:
-            reads = reach.reads(range(i, i + 1))
+            reads = field.reads(range(i, i + 1))
             if any(overlap(reads, halo) for _, halo in self.exchange.receives):
                 start = runs.pop().start if runs and runs[-1].stop == i else i
                 runs.append(range(start, i + 1))
-        return [_Edge(run, reach.reads(run)) for run in runs]
+        return [_Edge(run, field.reads(run)) for run in runs]
 
 
 class _Convolve(Function):
     @staticmethod
     def forward(
-        ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: LeanConvolution
+        ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: HaloConvolution
     ) -> Tensor:
         def convolve(window: range) -> Tensor:
             x = plan.exchange.assemble(window, local, halos)
@@ -118,7 +120,7 @@ class _Convolve(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         local, weight, *halos = ctx.saved_tensors
-        plan: LeanConvolution = ctx.plan
+        plan: HaloConvolution = ctx.plan
         exchange, dim = plan.exchange, plan.dim
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
 

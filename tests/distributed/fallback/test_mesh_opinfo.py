@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers.opinfo_sweep import catalogue, sweep
-from modestack.distributed._fallback.tested_ops import PROVEN
+from modestack.distributed._fallback.tested_ops import TESTED
 
 # They address memory directly, or read a tensor argument's values in C++.
 MAY_RAISE = ("as_strided", "stft", "istft", "tensor_split")
@@ -56,4 +56,4 @@ def test_the_whole_catalogue(ms_mesh, part):
 def test_the_manual_lists_the_rules_that_are_relied_on():
     page = (Path(__file__).parents[3] / "docs" / "distributed.md").read_text()
     listed = page.partition("### DTensor's rules")[2].split("\n\n")[2]
-    assert set(re.findall(r"`(\w+)`", listed)) == PROVEN
+    assert set(re.findall(r"`(\w+)`", listed)) == TESTED
