@@ -9,9 +9,8 @@ pytest.register_assert_rewrite("helpers")
 
 def pytest_ignore_collect(collection_path):
     """Some tests need an accelerator: a real one, or `--modestack-device=sim`."""
-    if collection_path.match("accelerator/test_*.py") and not torch.accelerator.is_available():
-        return True
-    if collection_path.match("tests/sim/test_*.py") and not hasattr(torch, "sim"):
+    needs_one = any(collection_path.match(f"{name}/test_*.py") for name in ("accelerator", "sim"))
+    if needs_one and not torch.accelerator.is_available():
         return True
 
 

@@ -1,13 +1,16 @@
 """Autograd's nodes, the order in which it runs them, and what it is doing now."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 
 from modestack._torch import private_names
+from modestack._torch.dynamo import skip_own_frame
 
 with private_names():
     from torch._C import (
@@ -31,9 +34,9 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
-def run_last(node: Any) -> None:
+def run_last(node: Node) -> None:
     """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
-    node._set_sequence_nr(0)
+    set_node_number(node, 0)
 
 
 def current_backward() -> int:
@@ -57,10 +60,39 @@ def next_node_number() -> int:
     return _get_sequence_nr()
 
 
-def node_number(node: Any) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
 
 
-def function_class(node: Any) -> type | None:
+def set_node_number(node: Node, number: int) -> None:
+    node._set_sequence_nr(number)  # type: ignore[attr-defined]
+
+
+def variable_of(node: Node | None) -> Tensor | None:
+    """The leaf whose gradient a node accumulates, if it is such a node."""
+    return getattr(node, "variable", None)
+
+
+def spans_devices(nodes: Iterable[Node]) -> bool:
+    """Whether gradients flow through more than one device, each of which has its own thread."""
+    devices = {gradient.device for node in nodes for gradient in node._input_metadata}
+    return len(devices) > 1
+
+
+def wrap_engine(wrapper: Callable[[Callable[[], Any], Any, Any, bool, Any], Any]) -> None:
+    """Has `backward` and `grad` call `wrapper(run, roots, grads, create_graph, inputs)`."""
+    with private_names():
+        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @functools.wraps(run)
+    @skip_own_frame
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        roots, grads, _, create_graph, inputs, *_ = args
+        return wrapper(functools.partial(run, *args, **kwargs), roots, grads, create_graph, inputs)
+
+    vars(torch.autograd)["_engine_run_backward"] = wrapped
+
+
+def function_class(node: Node | None) -> type | None:
     """The `autograd.Function` whose backward a node runs, if it is written in Python."""
     return getattr(node, "_forward_cls", None)

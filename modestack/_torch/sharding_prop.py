@@ -1,10 +1,12 @@
 """Asking DTensor how it would run an operator, and moving its data, below autograd."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from modestack._torch import private_names
@@ -49,7 +51,10 @@ def dtype_of(spec: Spec) -> torch.dtype:
     return spec.tensor_meta.dtype
 
 
-def redistribute(local: Tensor, source: Spec, target: Spec) -> Tensor:
+def redistribute(local: Tensor, source: Spec, target: Spec, mesh: DeviceMesh) -> Tensor:
+    """The messages travel on the groups of `mesh`, which has the shape of the specs' own."""
+    if mesh is not source.mesh:
+        source, target = (dataclasses.replace(spec, mesh=mesh) for spec in (source, target))
     # Collectives read raw memory, and would miss a lazy conjugation.
     return redistribute_local_tensor(local.resolve_conj().resolve_neg(), source, target)
 

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._base.layout import Layout, to_local
+from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._shard import wrap_dim
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch
 
@@ -27,6 +28,7 @@ def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
     before, after = operator.index(before), operator.index(after)
     if before < 0 or after < 0:
         raise ValueError(f"a halo's widths cannot be negative: got {before} and {after}")
+    keep_ranks_in_order()
     layout = Layout.of(dtensor).simple
     exchange, window = _plan(layout, wrap_dim(dim, len(layout.shape)), before, after)
     return fetch(to_local(dtensor, layout), exchange, window)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import modestack as ms
+from modestack._torch.trees import replaced
 from modestack.distributed._base.layout import as_regular
-from modestack.distributed._base.trees import replaced
+from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._ops.convolution import Convolution
 from modestack.distributed._ops.linear import Linear
 from modestack.distributed._ops.losses import Losses
@@ -39,6 +40,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
             raise TypeError(f"on_mesh takes a DeviceMesh, not {type(mesh).__name__}")
         super().__init__(mesh, check=check, strict=strict)
         self._device = ms.device(_own_device(mesh.device_type))
+        keep_ranks_in_order()
 
     def __enter__(self) -> on_mesh:
         self._device.__enter__()

@@ -11,15 +11,23 @@ from modestack.testing import _capabilities, _devices, _unittest
 from modestack.testing._ranks.marker import MESH, Pools, Ranks, wanted_by
 
 if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
     from torch.distributed.device_mesh import DeviceMesh
 
 pytest_plugins = ["modestack.testing._leaks"]
 
 _POOLS = pytest.StashKey[Pools]()
+_MOVED_TO_CPU = "modestack_moved_to_cpu"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("modestack").addoption(
+    group = parser.getgroup("modestack")
+    group.addoption(
+        "--modestack-share-device",
+        action="store_true",
+        help="put all the ranks of a test on the accelerator's first device",
+    )
+    group.addoption(
         "--modestack-device",
         action="append",
         default=[],
@@ -85,7 +93,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     _admit(item, device_type, on_ranks=ranks is not None)
     if ranks:
-        if not _has_devices(device_type, ranks.n):
+        if not _has_devices(item.config, device_type, ranks.n):
             pytest.skip(f"{ranks.n} ranks need {ranks.n} {device_type} devices")
         item.config.stash[_POOLS].take_over(item, ranks, device_type)
 
@@ -94,19 +102,35 @@ def pytest_runtest_teardown() -> None:
     _capabilities.device_under_test = None
 
 
+def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    moved = [kind for r in reports for name, kind in r.user_properties if name == _MOVED_TO_CPU]
+    if moved:
+        terminalreporter.write_line(
+            f"modestack: {len(moved)} of the tests marked ranks ran on cpu with gloo, for want of "
+            f"enough {moved[0]} devices or of a backend. See --modestack-share-device.",
+            yellow=True,
+        )
+
+
 def _device_type_for(item: pytest.Item, ranks: Ranks | None) -> str:
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "ms_device" in params:
         return torch.device(params["ms_device"]).type
     best = _device_types(item.config)[-1]
-    return "cpu" if ranks and not _has_devices(best, ranks.n) else best
+    if ranks and not _has_devices(item.config, best, ranks.n):
+        # A test's properties travel in its reports, and so reach the summary under xdist too.
+        item.user_properties.append((_MOVED_TO_CPU, best))
+        return "cpu"
+    return best
 
 
-def _has_devices(device_type: str, count: int) -> bool:
+def _has_devices(config: pytest.Config, device_type: str, count: int) -> bool:
     if device_type == "cpu":
         return True
     has_backend = _capabilities.supports(device_type, _capabilities.Capability.DISTRIBUTED_BACKEND)
-    return bool(has_backend) and torch.accelerator.device_count() >= count
+    enough = config.option.modestack_share_device or torch.accelerator.device_count() >= count
+    return bool(has_backend and enough)
 
 
 def _admit(item: pytest.Item, device_type: str, on_ranks: bool) -> None:

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
-from helpers.one_process import compare, randn, randomized, whole
+from helpers.one_process import compare, randomized, whole
+from helpers.ranks import randn
 from modestack.distributed import GatherWarning, on_mesh, shard
 
 pytestmark = pytest.mark.ranks(3)
@@ -161,6 +162,7 @@ def test_writing_shards_into_a_plain_tensor_warns_or_raises(ms_mesh):
         for _ in range(2):
             assert_close(whole(func(x)), func(X))
     assert [name in str(w.message) for w in caught if w.category is GatherWarning] == [True, True]
+    assert {w.filename for w in caught if w.category is GatherWarning} == {__file__}
     with on_mesh(ms_mesh, strict=True), Traffic() as traffic:
         with pytest.raises(NotImplementedError, match=name):
             func(x)

@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import modestack as ms
-from helpers.one_process import randn, whole
+from helpers.one_process import whole
+from helpers.ranks import randn
 from modestack.distributed import auto_wait, on_mesh, shard
 from modestack.modes import CheckFinite, Replace
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
-from helpers.one_process import compare, grid_of, randn, randomized, whole
+from helpers.one_process import compare, randomized, whole
+from helpers.ranks import grid, randn
 from modestack.distributed import on_mesh, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:on_mesh has no sharding rule")
@@ -143,7 +144,7 @@ def test_the_innermost_block_decides(ms_mesh):
 
 @pytest.mark.ranks(4)
 def test_a_sub_mesh_talks_only_to_its_own_ranks(ms_mesh):
-    row = grid_of(ms_mesh)["b"]
+    row = grid()["columns"]
     x = randn(3, 2, 2, 5, seed=dist.get_rank() // 2)
     for _ in range(1 + dist.get_rank() // 2):
         compare(row, randomized(Net()), x, -1)

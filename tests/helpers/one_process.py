@@ -4,31 +4,17 @@ import copy
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
+from helpers.ranks import DEVICE, randn
 from modestack.distributed import on_mesh, shard
-
-_grids = {}
-
-
-def grid_of(mesh):
-    """The four ranks of `mesh`, as 2 × 2."""
-    if id(mesh) not in _grids:
-        _grids[id(mesh)] = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
-    return _grids[id(mesh)]
-
-
-def randn(*shape, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, dtype=torch.float64, generator=generator)
 
 
 def randomized(module):
     """`module` in float64, with parameters and statistics that are the same on every rank."""
-    module = module.double()
+    module = module.to(DEVICE, torch.float64)
     for seed, tensor in enumerate(module.state_dict().values()):
         if tensor.is_floating_point():
             tensor.copy_(randn(*tensor.shape, seed=seed).abs() + 0.1)

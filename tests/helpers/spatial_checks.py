@@ -1,47 +1,30 @@
 """Comparing a sharded call with the same call in one process."""
 
 import contextlib
-import functools
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
+from helpers import ranks
 from modestack.distributed._base.cache import BoundedCache
 from modestack.distributed._spatial import conv_autograd, geometry
 
-# Three ranks have both ends and a middle, so the quick tests make do with them.
-on_2_3_and_4_ranks = pytest.mark.parametrize(
-    "ranks",
-    [
-        pytest.param(2, marks=[pytest.mark.ranks(2), pytest.mark.slow]),
-        pytest.param(3, marks=pytest.mark.ranks(3)),
-        pytest.param(4, marks=[pytest.mark.ranks(4), pytest.mark.slow]),
-    ],
-)
-
 
 def randn(*shape, seed=0, dtype=torch.float64):
-    generator = torch.Generator().manual_seed(seed + math.prod(shape))
-    return torch.randn(shape, generator=generator, dtype=dtype)
+    """Tensors of different sizes do not start with the same numbers."""
+    return ranks.randn(*shape, seed=seed + math.prod(shape), dtype=dtype)
 
 
 def treat_shards_as_large(monkeypatch):
     """Makes these small shards take the way of large ones, which are convolved in place."""
     monkeypatch.setattr(conv_autograd, "_IN_PLACE_FROM", 1)
     monkeypatch.setattr(geometry, "_plans", BoundedCache(4096))
-
-
-@functools.cache
-def grid():
-    """Four ranks, two by two."""
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
 
 
 def part(whole, like):

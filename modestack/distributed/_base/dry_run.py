@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch.dispatch_modes import without_dispatch_modes
+from modestack._torch.trees import replaced
 from modestack.distributed._base.layout import Layout, dense_stride
-from modestack.distributed._base.trees import replaced
 
 _T = TypeVar("_T")
 

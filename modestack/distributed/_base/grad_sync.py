@@ -16,10 +16,12 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
+from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import Layout, to_local
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -62,7 +64,7 @@ def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     # FSDP2, which takes a module's gradients as soon as backward has passed it.
     if all(tensor.is_leaf for tensor in tensors) and not dtensor.inside_fsdp():
         tensors = _Collect.apply(use, *tensors)
-        autograd.run_last(tensors[0].grad_fn)
+        autograd.run_last(cast(Node, tensors[0].grad_fn))
         use.deferred = True
     return cast(tuple[Tensor, ...], _Deposit.apply(use, *tensors))
 
@@ -109,11 +111,17 @@ class _Batch:
                 torch.zeros(use.kinds[i][0], dtype=dtype, device=device) if term is None else term
                 for (use, i), term in zip(slots, terms, strict=True)
             ]
-            # A gradient stays None only if it is None on every rank, so the ranks count.
-            present = torch.tensor([term is not None for term in terms], dtype=dtype, device=device)
+            # torch's formulas may give None for an empty shard. A gradient stays None only if it
+            # is None on every rank, so the ranks count. The flags are made on the device, and read
+            # only by a rank that lacks a gradient, since a copy either way waits for the device.
+            present = torch.ones(len(terms), dtype=dtype, device=device)
+            missing = [n for n, term in enumerate(terms) if term is None]
+            for n in missing:
+                present[n].zero_()
             *sums, counts = _Sum.apply(groups, *filled, present)
-            for n, (use, i) in enumerate(slots):
-                self.sums[use][i] = sums[n] if terms[n] is not None or counts[n] != 0 else None
+            found = counts.tolist() if missing else [1] * len(terms)
+            for (use, i), total, count in zip(slots, sums, found, strict=True):
+                self.sums[use][i] = total if count else None
         self.terms, self.size = {}, 0
 
 
@@ -152,9 +160,7 @@ class _Sum(autograd.Function):
     def forward(ctx: Any, groups: Groups, *terms: Tensor) -> tuple[Tensor, ...]:
         ctx.groups = groups
         flat = torch.cat([term.reshape(-1) for term in terms])
-        for group in groups:
-            dist.all_reduce(flat, group=group)
-        parts = flat.split([term.numel() for term in terms])
+        parts = all_reduce(flat, groups).split([term.numel() for term in terms])
         # Copies, so that no gradient shares its storage or its version counter with another.
         return tuple(
             torch.empty_like(term).copy_(part.view(term.shape))

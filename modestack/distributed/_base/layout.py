@@ -20,6 +20,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
+from modestack._torch.sharding_prop import placed
+from modestack.distributed._base.groups import default_group, redistribute
 
 
 class Axis(NamedTuple):
@@ -28,7 +30,8 @@ class Axis(NamedTuple):
     spans: tuple[range, ...]  # the indices that each one holds; the last ones may be empty
     ranks: tuple[int, ...]  # global ranks
     me: int  # this rank's position in both
-    group: dist.ProcessGroup | None
+    group: dist.ProcessGroup  # It holds these ranks, and may hold others.
+    on_whole_group: bool  # Whether every rank of `group` is on the mesh, and so makes each call.
 
 
 class Layout:
@@ -122,12 +125,14 @@ class Layout:
         ]
         line = list(itertools.product(*choices))
         ranks = self.mesh.mesh
+        # A mesh has no group that spans several of its dims, but the default group does.
+        group = self.mesh.get_group(dividing[0]) if len(dividing) == 1 else default_group()
         return Axis(
             spans=tuple(self._span(dim, coordinate) for coordinate in line),
             ranks=tuple(int(ranks[coordinate]) for coordinate in line),
             me=line.index(self._coordinate),
-            # A mesh has no group that spans several of its dims, but the default group does.
-            group=self.mesh.get_group(dividing[0]) if len(dividing) == 1 else None,
+            group=group,
+            on_whole_group=len(dividing) == 1 or self.mesh.size() == group.size(),
         )
 
     def wrap(self, local: Tensor) -> DTensor:
@@ -160,9 +165,10 @@ class Layout:
         """This rank's part of `tensor`, however that is placed now, with no autograd history."""
         if not isinstance(tensor, DTensor):
             return tensor[tuple(slice(span.start, span.stop) for span in self.spans)].detach()
-        if dtensor.spec_of(tensor).placements != self.placements:
-            tensor = cast(DTensor, tensor.detach()).redistribute(placements=self.placements)
-        return dtensor.alias(tensor)
+        spec = dtensor.spec_of(tensor)
+        if spec.placements == self.placements:
+            return dtensor.alias(tensor)
+        return redistribute(dtensor.alias(tensor), spec, placed(spec, self.placements))
 
     @cached_property
     def _local_stride(self) -> tuple[int, ...]:

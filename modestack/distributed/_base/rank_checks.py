@@ -2,20 +2,22 @@
 
 import hashlib
 import inspect
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from modestack.distributed._base.groups import all_reduce
 
-def largest(mesh: DeviceMesh, numbers: list[int]) -> list[int]:
-    """For each of `numbers`, the largest that any rank has."""
-    message = torch.tensor(numbers, dtype=torch.int64, device=mesh.device_type)
-    for dim in range(mesh.ndim):
-        if mesh.size(dim) > 1:
-            dist.all_reduce(message, dist.ReduceOp.MAX, mesh.get_group(dim))
-    return message.tolist()
+
+def largest(mesh: DeviceMesh, numbers: list[int], dims: Sequence[int] | None = None) -> list[int]:
+    """For each of `numbers`, the largest that any rank has along these `dims` of the mesh."""
+    dims = range(mesh.ndim) if dims is None else dims
+    groups = [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
+    message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    return all_reduce(message, groups, dist.ReduceOp.MAX).tolist()
 
 
 def digest(tensor: Tensor) -> int:

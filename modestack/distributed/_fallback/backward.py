@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd
+from modestack._torch.trees import leaves
 from modestack.distributed._base.layout import (
     Layout,
     as_regular,
@@ -21,7 +23,6 @@ from modestack.distributed._base.layout import (
     from_local,
     to_local,
 )
-from modestack.distributed._base.trees import leaves
 from modestack.distributed._fallback.dispatch_mode import (
     FallbackMode,
     current_fallback,
@@ -51,7 +52,7 @@ class BackwardHooks:
 
     def hook_nodes(self, tensors: Iterable[Tensor], first_node: int) -> None:
         """Hooks the nodes behind `tensors` that were made since number `first_node`."""
-        pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+        pending = [tensor.grad_fn for tensor in tensors]
         new = range(first_node, autograd.next_node_number())
         seen = set()
         while pending:
@@ -83,8 +84,8 @@ class BackwardHooks:
                 node.metadata[BackwardHooks] = True
                 self._hook(node)
 
-    def _hook(self, node: Any) -> None:
-        variables = [getattr(earlier, "variable", None) for earlier, _ in node.next_functions]
+    def _hook(self, node: Node) -> None:
+        variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
         node.register_prehook(self._before)
         node.register_hook(partial(self._after, variables, not _written_in(node)))
 
@@ -110,7 +111,7 @@ class BackwardHooks:
         return tuple(None if grad is None else settle(grad, variable) for grad, variable in pairs)
 
 
-def _written_in(node: Any) -> str:
+def _written_in(node: Node | None) -> str:
     """The module of a node's `autograd.Function`, or "" for one of torch's formulas."""
     function = autograd.function_class(node)
     return function.__module__ if function else ""

@@ -8,7 +8,6 @@ No result is left `Partial`.
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from modestack._callsite import warn
 from modestack._torch import dtensor, operators
 from modestack._torch.dispatch_modes import (
     TorchDispatchMode,
@@ -28,8 +28,8 @@ from modestack._torch.dispatch_modes import (
 from modestack._torch.dynamo import compiler_disable
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.sharding_prop import become, placed
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.dry_run import Refused, asking_torch
-from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.decompositions import RULES
 from modestack.distributed._fallback.execute import execute
 from modestack.distributed._fallback.gathered_views import gathered_copy
@@ -178,9 +178,7 @@ def announce_gather(what: str, strict: bool) -> None:
     problem = f"on_mesh has no sharding rule for {what} on these placements"
     if strict:
         raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
-    warnings.warn(
-        f"{problem}, so it gathers the operands on every rank", GatherWarning, stacklevel=3
-    )
+    warn(f"{problem}, so it gathers the operands on every rank", GatherWarning)
 
 
 def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:

@@ -12,7 +12,7 @@ from modestack._torch import dtensor
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator
 from modestack._torch.sharding_prop import become, dtype_of
-from modestack.distributed._base.trees import leaves, replaced
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._fallback.gathered_views import pass_on
 from modestack.distributed._fallback.plan import Plan, spec_on, written_by
 from modestack.distributed._fallback.redistribute import (

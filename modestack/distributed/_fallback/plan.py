@@ -11,7 +11,7 @@ from modestack._torch import dtensor
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator, OpOverload
 from modestack._torch.sharding_prop import placed
-from modestack.distributed._base.trees import leaves
+from modestack._torch.trees import leaves
 
 
 class Plan(NamedTuple):

@@ -14,8 +14,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator
 from modestack._torch.sharding_prop import dtype_of
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.dry_run import asking_torch, run_on_meta
-from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.plan import Plan, is_simple
 from modestack.distributed._fallback.tested_ops import FOR_EACH
 

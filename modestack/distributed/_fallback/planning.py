@@ -14,9 +14,9 @@ from modestack._torch.dispatch_modes import without_dispatch_modes
 from modestack._torch.dtensor import Spec
 from modestack._torch.operators import Operator
 from modestack._torch.sharding_prop import ask_dtensor, placed
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.cache import BoundedCache
 from modestack.distributed._base.dry_run import Refused, asking_torch, check_arguments, run_on_meta
-from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.plan import Plan, is_simple, spec_on, written_by
 from modestack.distributed._fallback.plan_checks import RESHAPES, is_valid
 from modestack.distributed._fallback.redistribute import has_partials

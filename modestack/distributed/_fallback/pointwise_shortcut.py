@@ -13,8 +13,8 @@ from modestack._torch import dtensor
 from modestack._torch.autograd import is_view
 from modestack._torch.disable import without_torch_function
 from modestack._torch.sharding_prop import dtype_of
+from modestack._torch.trees import leaves
 from modestack.distributed._base.layout import from_local, to_local
-from modestack.distributed._base.trees import leaves
 from modestack.distributed._fallback.gathered_views import has_gathered_copy
 from modestack.distributed._fallback.plan import is_simple
 from modestack.distributed._fallback.redistribute import layout_of

@@ -66,8 +66,10 @@ def common_stream(
         return
     get_state, reseed = _accessors(device, generator)
     mine = digest(get_state())
-    high, negated_low = largest(mesh, [mine, -mine])
     sharded = [dim for dim, placement in enumerate(placements) if not placement.is_replicate()]
+    # Only replicas have to agree, so dropout on a fully sharded tensor sends nothing.
+    replicas = [dim for dim in range(mesh.ndim) if dim not in sharded]
+    high, negated_low = largest(mesh, [mine, -mine], replicas)
     if high == -negated_low and not sharded:
         yield
         return

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from modestack._torch.trees import leaves
 from modestack.distributed._base.grad_sync import replicated, summed
 from modestack.distributed._base.layout import Layout, from_local, to_local
-from modestack.distributed._base.trees import leaves
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import after_reducing, refuse, simple_layout, total
 

@@ -18,6 +18,7 @@ from modestack._torch import autograd, dtensor
 from modestack._torch.dynamo import compiler_disable
 from modestack._torch.function_modes import DeviceContext, entries
 from modestack._torch.sharding_prop import take_local
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._async.auto_wait import AutoWait
 from modestack.distributed._base.layout import (
     Layout,
@@ -27,7 +28,6 @@ from modestack.distributed._base.layout import (
     to_local,
 )
 from modestack.distributed._base.rank_checks import disagreeing, name_in_model
-from modestack.distributed._base.trees import leaves, replaced
 from modestack.distributed._fallback.backward import (
     BackwardHooks,
     in_fallback,

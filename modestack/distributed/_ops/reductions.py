@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack.distributed._base.grad_sync import Groups, summed
+from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import (
@@ -134,8 +135,5 @@ def _max_pool(local: Tensor, layout: Layout, size: Sequence[int]) -> tuple[Tenso
     return summed(groups, values.where(indices == winner, 0)), winner
 
 
-def _combined(tensor: Tensor, op: Any, groups: Groups) -> Tensor:
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
-    for group in groups:
-        dist.all_reduce(tensor, op, group)
-    return tensor
+def _combined(tensor: Tensor, op: dist.ReduceOp.RedOpType, groups: Groups) -> Tensor:
+    return all_reduce(tensor.clone(memory_format=torch.contiguous_format), groups, op)

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-import torch.distributed as dist
 from torch import Tensor
 
 from modestack._torch import autograd
 from modestack.distributed._base.layout import Axis, dense_stride, memory_order
+from modestack.distributed._spatial.messages import send_and_receive
 
 
 def overlap(a: range, b: range) -> range:
@@ -38,7 +38,7 @@ class Exchange:
     """
 
     def __init__(self, dim: int, axis: Axis, needs: Sequence[range], wraps: bool = False) -> None:
-        self.dim, self.group = dim, axis.group
+        self.dim, self.axis = dim, axis
         self.held = axis.spans[axis.me]
         size = axis.spans[-1].stop
         self.need = needs[axis.me] if wraps else overlap(needs[axis.me], range(size))
@@ -107,21 +107,16 @@ class Exchange:
         like: Tensor,
     ) -> Callable[[], list[Tensor]]:
         buffers = [like.new_empty(self._shape(like, len(piece))) for _, piece in incoming]
-        ops = [
-            dist.P2POp(dist.irecv, buffer, rank, self.group)
-            for (rank, _), buffer in zip(incoming, buffers, strict=True)
-        ] + [
-            dist.P2POp(dist.isend, value.new_empty(value.shape).copy_(value), rank, self.group)
+        # Copies are contiguous, and safe from a write to the shard while they travel.
+        sends = [
+            (rank, value.new_empty(value.shape).copy_(value))
             for (rank, _), value in zip(outgoing, values, strict=True)
         ]
-        # The ranks along an axis agree in every other dim, so both sides skip an empty message.
-        ops = [op for op in ops if op.tensor.numel()]
-        works = dist.batch_isend_irecv(ops) if ops else []
+        receives = [(rank, buffer) for (rank, _), buffer in zip(incoming, buffers, strict=True)]
+        finish = send_and_receive(self.axis, like.device, sends, receives)
 
         def wait() -> list[Tensor]:
-            for work in works:
-                work.wait()
-            ops.clear()  # until now it kept the outgoing copies alive
+            finish()
             return buffers
 
         return wait

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 import pytest
 
 from modestack._torch import sim
-from modestack.testing._ranks.pool import Finding, Job, Launch, Outcome, Pool
+from modestack.testing._ranks.pool import Job, Launch, Outcome, Pool, RankResult
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -61,8 +61,8 @@ class Pools:
 
     def _retire(self, size: int) -> None:
         keys = [key for key in self._pools if key[0] == size]
-        if findings := [finding for key in keys for finding in self._pools.pop(key).close()]:
-            _report(findings, size)
+        if results := [result for key in keys for result in self._pools.pop(key).close()]:
+            _report(results, size)
 
     def _run(self, item: pytest.Function, ranks: Ranks, device_type: str) -> None:
         key = (ranks.n, device_type)
@@ -72,15 +72,15 @@ class Pools:
         if not _is_wanted_later(item, ranks.n):
             item.addfinalizer(partial(self._retire, ranks.n))
         try:
-            findings = pool.run(Job(item.nodeid, item.funcargs["tmp_path"]), ranks.timeout)  # type: ignore[arg-type]
+            results = pool.run(Job(item.nodeid, item.funcargs["tmp_path"]), ranks.timeout)  # type: ignore[arg-type]
         finally:
             for rank, text in enumerate(pool.output()):
                 for line in text.splitlines():
                     print(f"[rank {rank}] {line}")
             if not pool.reusable:
                 self._pools.pop(key).close()
-        if findings:
-            _report(findings, ranks.n)
+        if results:
+            _report(results, ranks.n)
 
 
 def _is_wanted_later(item: pytest.Item, size: int) -> bool:
@@ -100,16 +100,17 @@ def _launch(item: pytest.Item, device_type: str) -> Launch:
         sys_path=tuple(map(os.path.abspath, sys.path)),
         files=tuple(dict.fromkeys(str(other.path) for other in [*marked, item])),
         sim=sim.is_enabled(),
+        share_device=item.config.option.modestack_share_device,
     )
 
 
-def _report(findings: list[Finding], size: int) -> None:
+def _report(results: list[RankResult], size: int) -> None:
     # Causes before effects: a death makes the other ranks' collectives fail.
-    findings.sort(key=lambda finding: get_args(Outcome).index(finding.outcome))
-    first = findings[0]
+    results.sort(key=lambda result: get_args(Outcome).index(result.outcome))
+    first = results[0]
     if first.outcome == "skipped":
         pytest.skip(first.text)
     if first.outcome == "xfailed":
         pytest.xfail(first.text)
-    parts = [f"rank {rank} of {size} {outcome}:\n{text}" for outcome, rank, text in findings]
+    parts = [f"rank {rank} of {size} {outcome}:\n{text}" for outcome, rank, text in results]
     pytest.fail("\n\n".join(parts), pytrace=False)

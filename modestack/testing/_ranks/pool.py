@@ -31,6 +31,7 @@ class Launch:
     sys_path: tuple[str, ...]
     files: tuple[str, ...]
     sim: bool
+    share_device: bool
 
 
 class Job(NamedTuple):
@@ -38,7 +39,7 @@ class Job(NamedTuple):
     tmp_path: Path
 
 
-class Finding(NamedTuple):
+class RankResult(NamedTuple):
     """Anything but a pass. A rank sends any number for a job, then a `Done`."""
 
     outcome: Outcome
@@ -64,6 +65,9 @@ class _Rank:
             **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)),
         }
+        if launch.share_device:
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
         with theirs, log.open("ab") as output:
             self.process = subprocess.Popen(
                 [
@@ -88,19 +92,19 @@ class _Rank:
         with contextlib.suppress(OSError):  # a dead rank is reported when we listen to it
             self.pipe.send(message)
 
-    def receive(self) -> Finding | Done | None:
+    def receive(self) -> RankResult | Done | None:
         """The next message, if there is one yet."""
         # A child of the rank may keep the pipe open, so silence is no proof of life.
         alive = self.process.poll() is None
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
-                message: Finding | Done = self.pipe.recv()
+                message: RankResult | Done = self.pipe.recv()
                 return message
             if alive:
                 return None
         code = self.process.wait()
         how = f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
-        return Finding("died", self.rank, f"The process ended with {how}.")
+        return RankResult("died", self.rank, f"The process ended with {how}.")
 
     def output(self) -> str:
         """What the rank has printed since the last call."""
@@ -123,11 +127,11 @@ class Pool:
         self._started = False
         self.reusable = False
 
-    def run(self, job: Job, timeout: float) -> list[Finding]:
-        """Runs one test on every rank. No findings means that it passed on all."""
+    def run(self, job: Job, timeout: float) -> list[RankResult]:
+        """Runs one test on every rank. No results means that it passed on all."""
         if not self._started:
-            if findings := self._listen(SESSION_SECONDS):
-                return findings
+            if results := self._listen(SESSION_SECONDS):
+                return results
             self._started = True
             self.output()  # pytest's banner
         for rank in self._ranks:
@@ -137,23 +141,28 @@ class Pool:
     def output(self) -> list[str]:
         return [rank.output() for rank in self._ranks]
 
-    def close(self) -> list[Finding]:
+    def close(self) -> list[RankResult]:
         """Ends the ranks. Idle ones first tear down their wider fixtures, which may fail."""
         try:
             if not self.reusable:
                 return []
             for rank in self._ranks:
                 rank.send(None)
-            return self._listen(SESSION_SECONDS)
+            results = self._listen(SESSION_SECONDS)
+            for rank in self._ranks:
+                # Coverage and profilers write their data as the process exits.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    rank.process.wait(FAILURE_GRACE_SECONDS)
+            return results
         finally:
             for rank in self._ranks:
                 rank.kill()
             self._folder.cleanup()
 
-    def _listen(self, timeout: float) -> list[Finding]:
+    def _listen(self, timeout: float) -> list[RankResult]:
         self.reusable = False  # and it stays so if we are interrupted
         reusable = True
-        findings: list[Finding] = []
+        results: list[RankResult] = []
         busy = list(self._ranks)
         deadline = time.monotonic() + timeout
         while busy and time.monotonic() < deadline:
@@ -165,7 +174,7 @@ class Pool:
                     reusable &= message.reusable
                     busy.remove(rank)
                 elif message is not None:
-                    findings.append(message)
+                    results.append(message)
                     skipped = message.outcome == "skipped"
                     reusable &= skipped
                     grace = SKIP_GRACE_SECONDS if skipped else FAILURE_GRACE_SECONDS
@@ -173,15 +182,15 @@ class Pool:
                     if message.outcome == "died":
                         busy.remove(rank)
         self.reusable = reusable and not busy
-        if busy and not findings:
-            findings = [self._describe_hang(rank, timeout) for rank in busy]
-        return findings
+        if busy and not results:
+            results = [self._describe_hang(rank, timeout) for rank in busy]
+        return results
 
-    def _describe_hang(self, rank: _Rank, timeout: float) -> Finding:
+    def _describe_hang(self, rank: _Rank, timeout: float) -> RankResult:
         trace = Path(self._folder.name, f"rank{rank.rank}.trace")
         rank.process.send_signal(signal.SIGUSR1)  # faulthandler answers even from inside C++
         time.sleep(0.3)
         stacks = trace.read_text() if trace.exists() else ""
         lines = [s for s in stacks.splitlines() if "/_pytest/" not in s and "/pluggy/" not in s]
         advice = f"Timed out after {timeout:g} s; ranks(n, timeout=seconds) allows longer."
-        return Finding("hung", rank.rank, "\n".join([advice, *lines]))
+        return RankResult("hung", rank.rank, "\n".join([advice, *lines]))

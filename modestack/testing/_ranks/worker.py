@@ -20,11 +20,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from _pytest.runner import runtestprotocol
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from modestack.testing._devices import enable_sim
 from modestack.testing._ranks.marker import MESH
-from modestack.testing._ranks.pool import Done, Finding, Job, Launch, Outcome
+from modestack.testing._ranks.pool import Done, Job, Launch, Outcome, RankResult
 
 _IMPORT_SEED = 0x5EED_1DE5  # ranks must agree on parameters that are drawn at import
 
@@ -59,20 +59,26 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
-        size, device_type = int(os.environ["WORLD_SIZE"]), self.launch.device_type
-        backend = "gloo"
-        if device_type != "cpu":
-            torch.accelerator.set_device_index(self.rank)
-            native = dist.get_default_backend_for_device(device_type)
-            backend = native if native == "gloo" else f"cpu:gloo,{device_type}:{native}"
-        store = (self.folder / "store").as_uri()
-        dist.init_process_group(backend, store, rank=self.rank, world_size=size)
-        session.config.stash[MESH] = init_device_mesh(device_type, (size,))
-
+        session.config.stash[MESH] = self.make_mesh()
         session.perform_collect(self.launch.files)
         if torch.initial_seed() == _IMPORT_SEED:  # nobody chose one: differ, as under torchrun
             torch.seed()
         return True
+
+    def make_mesh(self) -> DeviceMesh:
+        size, device_type = int(os.environ["WORLD_SIZE"]), self.launch.device_type
+        if device_type != "cpu":
+            torch.accelerator.set_device_index(0 if self.launch.share_device else self.rank)
+        native = (
+            "simccl" if device_type == "sim" else dist.get_default_backend_for_device(device_type)
+        )
+        store = (self.folder / "store").as_uri()
+        backend = native if native == "gloo" else f"cpu:gloo,{device_type}:{native}"
+        dist.init_process_group(backend, store, rank=self.rank, world_size=size)
+        # The default group takes cpu tensors, for a test's own use. The mesh's does not, just as
+        # in a program that starts with `init_device_mesh("cuda", ...)`.
+        override: Any = None if native == "gloo" else {0: native}
+        return init_device_mesh(device_type, (size,), backend_override=override)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self.items[item.nodeid] = item
@@ -131,7 +137,7 @@ class Worker:
         return report
 
     def tell(self, outcome: Outcome, text: str) -> None:
-        self.pipe.send(Finding(outcome, self.rank, text))
+        self.pipe.send(RankResult(outcome, self.rank, text))
 
     @pytest.fixture
     def tmp_path(self) -> Path:

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import modestack as ms
-from helpers.one_process import grid_of, randn, whole
+from helpers.one_process import whole
+from helpers.ranks import grid, randn
 from modestack.distributed import on_mesh, shard
 
 DRAWS = {
@@ -54,7 +55,7 @@ def on_each_rank(tensor):
 @pytest.mark.parametrize("seeded_alike", [True, False])
 def test_shards_differ_and_replicas_agree(ms_mesh, name, seeded_alike):
     torch.manual_seed(0 if seeded_alike else dist.get_rank())
-    with on_mesh(grid_of(ms_mesh), strict=True):
+    with on_mesh(grid(), strict=True):
         first, second = (DRAWS[name](shard(torch.ones(4, 64), (None, 1))) for _ in range(2))
     a, b, c, d = on_each_rank(first.to_local())
     assert a == c != b == d

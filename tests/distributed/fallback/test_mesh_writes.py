@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
-from helpers.one_process import compare, grid_of, randn, whole
+from helpers.one_process import compare, whole
+from helpers.ranks import grid, randn
 from modestack.distributed import on_mesh, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:on_mesh has no sharding rule")
@@ -107,7 +108,7 @@ def test_random_programs_of_views_and_writes(ms_mesh, seed):
                 tensors.append(tensor.narrow(dim, start // 2, tensor.shape[dim] - start))
         return tensors
 
-    with on_mesh(grid_of(ms_mesh)):
+    with on_mesh(grid()):
         actual = program(shard(randn(5, 6, 7), (0, 2)))
     assert_close([whole(tensor) for tensor in actual], program(randn(5, 6, 7)))
 

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 from benchmarks.traffic import Traffic
-from helpers.one_process import compare, grid_of, randn, randomized, whole
-from helpers.spatial_checks import on_2_3_and_4_ranks
+from helpers.one_process import compare, randomized, whole
+from helpers.ranks import DEVICE, grid, on_2_3_and_4_ranks, randn
 from modestack.distributed import on_mesh, shard
 
 NORMS = {
@@ -110,9 +110,9 @@ def test_random_layers_on_a_grid_of_ranks(ms_mesh, seed):
     shape = (rng.randint(1, 3), 2 * rng.randint(1, 3), rng.randint(2, 5), rng.randint(1, 6))
     dims = tuple(rng.choice([None, 0, 1, 2, 3]) for _ in range(2))
     for name in rng.sample(sorted(NORMS), 4):
-        compare(grid_of(ms_mesh), randomized(NORMS[name](shape)), randn(*shape), dims)
+        compare(grid(), randomized(NORMS[name](shape)), randn(*shape), dims)
     for name in rng.sample(sorted(REDUCTIONS), 4):
-        compare(grid_of(ms_mesh), REDUCTIONS[name], randn(*shape), dims, strict=False)
+        compare(grid(), REDUCTIONS[name], randn(*shape), dims, strict=False)
 
 
 @pytest.mark.ranks(2)
@@ -172,7 +172,7 @@ def test_autocast_gives_the_dtypes_and_values_of_one_process(ms_mesh, name):
     layer = randomized(nn.Linear(6, 3) if name == "linear" else NORMS[name](x.shape)).float()
 
     def run(x):
-        with torch.autocast("cpu"):
+        with torch.autocast(DEVICE, torch.bfloat16):
             result = layer(x.requires_grad_())
         return result, *torch.autograd.grad(result.float().sin().sum(), [x, *layer.parameters()])
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
-from helpers.one_process import compare, grid_of, randn, whole
-from helpers.spatial_checks import on_2_3_and_4_ranks
+from helpers.one_process import compare, whole
+from helpers.ranks import grid, on_2_3_and_4_ranks, randn
 from modestack.distributed import on_mesh, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(size_average|batch size)")
@@ -92,7 +92,7 @@ def test_class_losses_divide_by_the_whole_batch(ms_mesh, ranks, name):
     compare(ms_mesh, CLASS_LOSSES[name], randn(5, CLASSES), 0, twice=True)
     compare(ms_mesh, CLASS_LOSSES[name], randn(5, CLASSES), 1, strict=False)
     if ranks == 4:
-        compare(grid_of(ms_mesh), CLASS_LOSSES[name], randn(3, CLASSES, 5), (0, 2))
+        compare(grid(), CLASS_LOSSES[name], randn(3, CLASSES, 5), (0, 2))
 
 
 @pytest.mark.ranks(2)

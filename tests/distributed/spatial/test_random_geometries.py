@@ -6,14 +6,8 @@ from functools import partial
 import pytest
 import torch.nn.functional as F
 
-from helpers.spatial_checks import (
-    check_or_refuse,
-    described,
-    grid,
-    on_2_3_and_4_ranks,
-    randn,
-    treat_shards_as_large,
-)
+from helpers.ranks import grid, on_2_3_and_4_ranks
+from helpers.spatial_checks import check_or_refuse, described, randn, treat_shards_as_large
 
 
 def ints(rng, count, low, high):

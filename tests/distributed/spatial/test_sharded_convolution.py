@@ -15,15 +15,8 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
-from helpers.spatial_checks import (
-    assert_same,
-    check,
-    check_or_refuse,
-    grid,
-    on_2_3_and_4_ranks,
-    randn,
-    treat_shards_as_large,
-)
+from helpers.ranks import DEVICE, grid, on_2_3_and_4_ranks
+from helpers.spatial_checks import assert_same, check, check_or_refuse, randn, treat_shards_as_large
 from modestack.distributed import on_mesh, shard
 
 aten = torch.ops.aten
@@ -197,7 +190,7 @@ def test_a_compiled_model_gives_the_same_gradients(ms_mesh):
 @pytest.mark.ranks(2)
 def test_autocast_gives_the_same_dtypes_and_values(ms_mesh, any_size):
     def run(model, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return model(x)
 
     trains_as_one_process(ms_mesh, run, network().float(), X.float(), rtol=0.03, atol=0.01)

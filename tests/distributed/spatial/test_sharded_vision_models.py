@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
-from helpers.spatial_checks import assert_same, grid, randn
+from helpers.ranks import grid
+from helpers.spatial_checks import assert_same, randn
 
 
 def convnext():

@@ -12,15 +12,8 @@ from torch.testing import assert_close
 
 import modestack as ms
 from benchmarks.traffic import Traffic
-from helpers.spatial_checks import (
-    assert_same,
-    check,
-    check_or_refuse,
-    grid,
-    on_2_3_and_4_ranks,
-    part,
-    randn,
-)
+from helpers.ranks import grid, on_2_3_and_4_ranks
+from helpers.spatial_checks import assert_same, check, check_or_refuse, part, randn
 from modestack.distributed import halo, on_mesh, shard
 
 aten = torch.ops.aten

@@ -1,0 +1,87 @@
+"""Makes autograd run the nodes of a sharded graph in the same order on every rank.
+
+NCCL pairs messages by their order alone, and a node cannot finish before its message has come. So
+two ranks that run two nodes in opposite orders swap their halos, or wait for ever. Of the nodes
+that are ready, autograd runs the one with the highest sequence number. That gives one order on
+every rank while one thread numbers the nodes and one thread runs them. Two things break it:
+
+- Backward with `create_graph=True` makes its nodes on the device's thread, which has a counter of
+  its own. Ranks make different numbers of nodes, so the two series interleave differently on
+  each. After such a pass, its nodes get numbers above those of any thread.
+- A graph that spans the cpu and an accelerator is run by two threads at once, in an order that
+  depends on timing. Such a pass runs on the calling thread alone.
+
+Backward may be called outside `on_mesh`, where no mode sees it, so this wraps torch's entry to the
+engine. Passes that involve no DTensor are left as they are.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+from torch.distributed.tensor import DTensor
+
+from modestack._torch import autograd
+from modestack._torch.disable import without_torch_function
+from modestack._torch.dynamo import skip_own_frame
+from modestack._torch.trees import leaves
+
+_high_numbers = itertools.count(2**62)
+
+# Ours and torch's ways from regular tensors to a DTensor.
+_FROM_LOCAL = {"_FromLocalBackward", "_FromTorchTensorBackward"}
+
+
+@functools.cache
+def keep_ranks_in_order() -> None:
+    """From the first call on, for every thread."""
+    autograd.wrap_engine(_run_in_order)
+
+
+@skip_own_frame
+def _run_in_order(
+    run: Callable[[], Any], roots: Any, grads: Any, create_graph: bool, inputs: Any
+) -> Any:
+    if not create_graph and torch.accelerator.current_accelerator() is None:
+        return run()
+    nodes = _behind([*roots, *grads])
+    if not any(map(_is_distributed, nodes)):
+        return run()
+    # `backward` adds to the `.grad` of these, which may have a graph from an earlier pass.
+    targets = leaves([inputs, *map(autograd.variable_of, nodes)]) if create_graph else []
+    earlier = nodes | _behind(_grads_of(targets))
+    threads = torch.autograd.is_multithreading_enabled() and not autograd.spans_devices(nodes)
+    with torch.autograd.set_multithreading_enabled(threads):
+        results = run()
+    if create_graph:
+        made = _behind([*leaves(results), *_grads_of(targets)]) - earlier
+        for node in sorted(made, key=autograd.node_number):
+            if autograd.variable_of(node) is None:  # Accumulation has the highest number already.
+                autograd.set_node_number(node, next(_high_numbers))
+    return results
+
+
+@without_torch_function
+def _behind(outputs: Iterable[Tensor | GradientEdge | None]) -> set[Node]:
+    pending = [
+        o.node if isinstance(o, GradientEdge) else getattr(o, "grad_fn", None) for o in outputs
+    ]
+    found: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+@without_torch_function
+def _grads_of(tensors: list[Tensor]) -> list[Tensor | None]:
+    return [tensor.grad for tensor in tensors if tensor.is_leaf or tensor.retains_grad]
+
+
+def _is_distributed(node: Node) -> bool:
+    return node.name() in _FROM_LOCAL or isinstance(autograd.variable_of(node), DTensor)

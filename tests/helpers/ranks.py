@@ -1,0 +1,46 @@
+"""The device and the meshes of a test that runs on several ranks."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+# Three ranks have both ends and a middle, so the quick tests make do with them.
+on_2_3_and_4_ranks = pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param(2, marks=[pytest.mark.ranks(2), pytest.mark.slow]),
+        pytest.param(3, marks=pytest.mark.ranks(3)),
+        pytest.param(4, marks=[pytest.mark.ranks(4), pytest.mark.slow]),
+    ],
+)
+
+
+def _backends():
+    config = dist.get_backend_config() if dist.is_initialized() else "cpu:gloo"
+    pairs = [tuple(pair.split(":")) for pair in config.split(",")]
+    return next((pair for pair in pairs if pair[1] != "gloo"), ("cpu", "gloo"))
+
+
+# A rank joins its group before it imports the tests, so their constants can use these.
+DEVICE, BACKEND = _backends()
+
+
+def mesh_of(shape, names):
+    """Like `ms_mesh`, its groups have no backend for cpu tensors on an accelerator."""
+    override = dict.fromkeys(names, BACKEND)
+    return init_device_mesh(DEVICE, shape, mesh_dim_names=names, backend_override=override)
+
+
+@functools.cache
+def grid():
+    """Four ranks, two by two."""
+    return mesh_of((2, 2), ("rows", "columns"))
+
+
+def randn(*shape, seed=0, dtype=torch.float64):
+    """The same numbers on every rank and every device."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, dtype=dtype, generator=generator, device="cpu").to(DEVICE)
