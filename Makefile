@@ -1,41 +1,85 @@
-# `make test TORCH=2.11.0` runs the suite on another release, in an environment of its own.
+# `make test TORCH=2.11.0` or `make test PYTHON=python3.13` runs in an environment of its own.
 PINNED := 2.13.0
 TORCH ?= $(PINNED)
 PYTHON ?= python3
-VENV := .venv$(if $(filter $(PINNED),$(TORCH)),,-$(TORCH))
+NAMED := $(filter-out python3,$(PYTHON))
+VERSION := $(if $(NAMED),-py$(shell $(PYTHON) -c 'import sys; print(sys.version_info[1])'))
+VENV := .venv$(VERSION)$(if $(filter $(PINNED),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
 # The simulated accelerator takes over torch.accelerator for good, so it gets its own process.
-SIM := --modestack-device=sim
-BENCHMARKS := dispatch fingerprint overlap sharded decoding building
+SIM := --modestack-device=sim --modestack-share-device
+BENCHMARKS := dispatch growth fingerprint overlap sharded decoding building
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full coverage lint bench
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q
-	$(BIN)/python -m pytest -q $(SIM) -m "on_device and not slow" --ignore tests/distributed
+	$(PYTEST)
+	$(PYTEST) $(SIM) -m "on_device and not slow and not slow_on_sim"
 
 test-full: test
-	$(BIN)/python -m pytest -q -m slow
-	$(BIN)/python -m pytest -q $(SIM) -m "on_device and slow" --ignore tests/distributed
+	$(PYTEST) -m slow
+	$(PYTEST) $(SIM) -m "on_device and (slow or slow_on_sim)"
+
+coverage: $(VENV)/tools
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -q
+	$(BIN)/coverage run -m pytest -q $(SIM) -m "on_device and not slow and not slow_on_sim"
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report
 
 # Annotations differ between releases of torch, so types are checked against the pinned one.
 lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
-ifeq ($(TORCH),$(PINNED))
+ifeq ($(VENV),.venv)
 	PYTHONPATH=stubs $(BIN)/mypy --strict
 endif
 
 bench: $(VENV)/tools
 	@for name in $(BENCHMARKS); do echo; $(BIN)/python -m benchmarks.$$name || exit; done
 
+# `make test-gpu` installs nothing: it uses $(PYTHON) as it is, and this checkout. Each part is a
+# target of its own, and `DEVICE=sim` rehearses any of them without a GPU.
+DEVICE ?= cuda
+GPU_PARTS := core collectives mesh spatial sweeps bench
+HERE := PYTHONPATH=$(CURDIR) $(PYTHON)
+ON_GPU := $(HERE) -m pytest -ra --modestack-device=$(DEVICE) --modestack-share-device
+QUICK := -m "on_device and not slow"
+
+.PHONY: test-gpu $(GPU_PARTS:%=test-gpu-%)
+
+test-gpu:
+	$(MAKE) --keep-going $(GPU_PARTS:%=test-gpu-%)
+
+test-gpu-core:
+	$(ON_GPU) $(QUICK) --ignore tests/distributed
+
+test-gpu-collectives:
+	$(ON_GPU) $(QUICK) tests/distributed/async
+
+test-gpu-mesh:
+	$(ON_GPU) $(QUICK) tests/distributed --ignore tests/distributed/async \
+		--ignore tests/distributed/spatial
+
+test-gpu-spatial:
+	$(ON_GPU) $(QUICK) tests/distributed/spatial
+
+test-gpu-sweeps:
+	$(ON_GPU) -m "on_device and slow" --ignore tests/distributed
+
+test-gpu-bench:
+	@for name in accelerator sharded overlap; do \
+		echo; $(HERE) -m benchmarks.$$name --device $(DEVICE) || exit; done
+
 # Torch goes first and alone: asked for by another package, pip would pick the newest release.
+# An interpreter that is named may bring its own torch, as conda's does.
 $(VENV)/package: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(if $(NAMED),--system-site-packages) $(VENV)
 	$(BIN)/python -m pip install -q torch==$(TORCH)
 	$(BIN)/python -m pip install -q torch==$(TORCH) numpy -e .
 	touch $@

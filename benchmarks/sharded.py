@@ -3,17 +3,15 @@
 import math
 import random
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
+from benchmarks.ranks import on_two_ranks, synchronize
 from benchmarks.traffic import Traffic
 
 LARGE, SMALL = (2, 32, 256, 256), (2, 32, 16, 32)
@@ -31,8 +29,8 @@ class Steps:
         self.mesh = mesh
         self.model = nn.Sequential(
             *(layer for _ in range(3) for layer in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()))
-        )
-        self.x = torch.randn(shape)
+        ).to(mesh.device_type)
+        self.x = torch.randn(shape, device=mesh.device_type)
         with ms.distributed.on_mesh(mesh):
             self.shard = ms.distributed.shard(self.x, -1)
         self.half = self.shard.to_local()
@@ -44,10 +42,10 @@ class Steps:
         self.model(self.half).sum().backward()
 
     def messages(self):
-        """The limit, and messages of the same sizes and order: what gloo alone adds to it."""
+        """The limit, and messages of the same sizes and order: what the backend alone adds to it."""
 
         def swap(like):
-            edge, peer = torch.empty(like.shape[:-1]), 1 - dist.get_rank()
+            edge, peer = like.new_empty(like.shape[:-1]), 1 - dist.get_rank()
             ops = [dist.P2POp(dist.irecv, edge.clone(), peer), dist.P2POp(dist.isend, edge, peer)]
             for work in dist.batch_isend_irecv(ops):
                 work.wait()
@@ -81,9 +79,14 @@ class Steps:
                 if steps[i] != self.one_process or dist.get_rank() == 0:
                     started = time.perf_counter()
                     steps[i]()
+                    synchronize(self.mesh.device_type)
                     seconds[i, turn] = time.perf_counter() - started
-        dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        return seconds[:, 2:]
+        return self.largest(seconds)[:, 2:]
+
+    def largest(self, values):
+        values = values.to(self.mesh.device_type)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.cpu()
 
     def kept(self, step):
         """The bytes that a step saves for backward, other than parameters."""
@@ -129,34 +132,28 @@ def print_model(traffic, per_pixel, fixed):
         )
 
 
-def run(rank, rendezvous):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
+def run(mesh):
     large, small = Steps(mesh, LARGE), Steps(mesh, SMALL)
     one, limit, messages, ours = large.times()
     small_one, small_limit, small_messages, small_ours = small.times()
-    kept = torch.tensor(large.kept(large.sharded) / large.kept(large.one_process))
-    dist.all_reduce(kept, dist.ReduceOp.MAX)
+    kept = large.largest(torch.tensor(large.kept(large.sharded) / large.kept(large.one_process)))
     with Traffic() as traffic:
         large.sharded()
-    if rank == 0:
-        print("| Sharded on 2 ranks | Against | Ratio | Target |\n|---|---|---|---|")
-        for work, against, ratio, target in [
-            ("Time, 2×32×256×256", "half the width, no messages", median(ours / limit), "≤ 1.25"),
-            ("By hand, the same", "half the width, no messages", median(messages / limit), ""),
-            ("Speed-up, 2×32×256×256", "one process", median(one / ours), ""),
-            ("Bytes kept for backward by a rank, the same", "one process", kept, "≤ 0.55"),
-            ("Time, 2×32×16×32", "one process", median(small_ours / small_one), "≤ 3"),
-            ("By hand, the same", "one process", median(small_messages / small_one), ""),
+    if dist.get_rank() == 0:
+        print("| Sharded on 2 ranks | Against | Ratio |\n|---|---|---|")
+        for work, against, ratio in [
+            ("Time, 2×32×256×256", "half the width, no messages", median(ours / limit)),
+            ("By hand, the same", "half the width, no messages", median(messages / limit)),
+            ("Speed-up, 2×32×256×256", "one process", median(one / ours)),
+            ("Bytes kept for backward by a rank, the same", "one process", kept),
+            ("Time, 2×32×16×32", "one process", median(small_ours / small_one)),
+            ("By hand, the same", "one process", median(small_messages / small_one)),
         ]:
-            print(f"| {work} | {against} | {ratio:.2f} | {target} |")
-        per_pixel = median(one) / math.prod(LARGE[2:])
-        print_model(traffic, per_pixel, fixed=median(small_ours - small_limit))
-    dist.destroy_process_group()
-    time.sleep(0.2)  # gloo aborts an exit that overtakes its threads
+            print(f"| {work} | {against} | {ratio:.2f} |")
+        if mesh.device_type == "cpu":  # Two ranks on one GPU say nothing of its speed alone.
+            per_pixel = median(one) / math.prod(LARGE[2:])
+            print_model(traffic, per_pixel, fixed=median(small_ours - small_limit))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (Path(folder, "ranks").as_uri(),), nprocs=2)
+    on_two_ranks(run)

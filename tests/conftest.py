@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 import torch
 
@@ -18,6 +20,11 @@ def pytest_itemcollected(item):
     """Marks the tests that are worth running again on another device."""
     if {"ms_device", "ms_mesh"} & set(item.fixturenames) or item.path.parent.name == "sim":
         item.add_marker("on_device")
+    # `make test` has time for a quarter of the sharded layers on sim, and for all that is there
+    # for an accelerator's sake.
+    is_layer = item.path.parent.name in ("ops", "spatial", "fallback")
+    if is_layer and zlib.crc32(item.name.encode()) % 4:
+        item.add_marker("slow_on_sim")
 
 
 @pytest.fixture(autouse=True)

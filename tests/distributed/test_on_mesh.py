@@ -107,10 +107,10 @@ def test_is_same_size_and_equal_look_at_the_whole(ms_mesh):
 
 
 @two_ranks
-def test_an_op_with_no_rule_gathers_and_warns_once(ms_mesh):
+def test_an_op_with_no_rule_gathers_and_warns_once_for_a_line(ms_mesh):
     op = reversal("warned")
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("default")
         for _ in range(2):
             compare(ms_mesh, lambda x: op(x) * x, randn(2, 5), 1, strict=False)
     named = [str(w.message).split()[6] for w in caught if "on_mesh" in str(w.message)]

@@ -5,11 +5,13 @@ import warnings
 from collections import Counter
 from functools import cache
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils import _pytree as pytree
 
+from helpers.ranks import DEVICE
 from modestack.distributed import on_mesh, shard
 
 # Their values are random or uninitialised, so that only shapes can be compared.
@@ -19,16 +21,19 @@ UNREPEATABLE = (
     *("nn.functional.alpha_dropout", "nn.functional.feature_alpha_dropout"),
 )
 
+KERNELS = "cpu" if DEVICE == "sim" else DEVICE  # sim runs the cpu's.
+
 
 @cache
 def catalogue():
-    """Without sparse and CUDA-only ops, and those whose results cannot be pickled."""
+    """Without sparse ops, and those whose results cannot be pickled."""
+    pytest.importorskip("expecttest", reason="torch's OpInfo samples need expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     return {
         op.full_name: op
         for op in op_db
-        if op.supported_dtypes("cpu")
+        if op.supported_dtypes(KERNELS)
         and not op.name.startswith(("sparse", "jiterator", "hash_tensor", "chalf"))
     }
 
@@ -135,14 +140,14 @@ def sweep(mesh, name, cases, seed=0):
     """Tries about `cases` even and as many uneven cases of one op. Returns counted outcomes."""
     op, rng, outcomes = catalogue()[name], random.Random(f"{name}{seed}"), Counter()
     dtypes = (torch.float64, torch.complex128, torch.int64, torch.float32)
-    dtype = next((d for d in dtypes if d in op.supported_dtypes("cpu")), None)
+    dtype = next((d for d in dtypes if d in op.supported_dtypes(KERNELS)), None)
     if dtype is None:
         return outcomes
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         learns = op.supports_autograd and dtype != torch.int64
-        samples = list(op.sample_inputs("cpu", dtype, requires_grad=learns))
+        samples = list(op.sample_inputs(DEVICE, dtype, requires_grad=learns))
         for even in (True, False):
             choices = [(s, dims) for s in samples for dims in layouts(s, mesh.size(), even, rng)]
             for sample, dims in rng.sample(choices, min(cases, len(choices))):

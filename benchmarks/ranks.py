@@ -1,0 +1,50 @@
+"""The device that a benchmark runs on, from `--device`, and two ranks on it."""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import modestack as ms
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}
+
+
+def chosen_device():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--device", choices=BACKENDS, default="cpu")
+    device = parser.parse_args().device
+    if device == "sim":
+        ms.testing.enable_sim()
+    return device
+
+
+def synchronize(device):
+    """Waits for queued work, without which a timing would count only its launch."""
+    if device != "cpu":
+        torch.accelerator.synchronize()
+
+
+def on_two_ranks(run):
+    """Calls `run(mesh)` in two processes of one thread each. They share a GPU if there is one."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (run, Path(folder, "ranks").as_uri()), nprocs=2)
+
+
+def _rank(rank, run, rendezvous):
+    torch.set_num_threads(1)
+    device = chosen_device()
+    if device != "cpu":
+        count = torch.accelerator.device_count()
+        torch.accelerator.set_device_index(rank % count)
+        if count == 1:  # NCCL shares a GPU only between ranks that seem to be on different hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group(BACKENDS[device], rendezvous, rank=rank, world_size=2)
+    run(init_device_mesh(device, (2,)))
+    dist.destroy_process_group()
+    time.sleep(0.2)  # gloo aborts an exit that overtakes its threads.
