@@ -42,7 +42,7 @@ class Steps:
         self.model(self.half).sum().backward()
 
     def messages(self):
-        """The limit, and messages of the same sizes and order: what the backend alone adds to it."""
+        """The limit, and messages of the same sizes and order: what the backend adds to it."""
 
         def swap(like):
             edge, peer = like.new_empty(like.shape[:-1]), 1 - dist.get_rank()
