@@ -195,7 +195,9 @@ def test_a_forked_child_cannot_use_it():
 
 def test_a_tensor_sent_to_a_forked_worker_ends_it_and_hangs_nothing():
     indices = torch.arange(2, device="sim")
-    loader = torch.utils.data.DataLoader(range(2), sampler=indices, num_workers=1, timeout=60)
+    loader = torch.utils.data.DataLoader(
+        range(2), sampler=indices, num_workers=1, timeout=60, multiprocessing_context="fork"
+    )
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         list(loader)
 

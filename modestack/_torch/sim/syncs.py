@@ -1,6 +1,9 @@
 """`set_sync_debug_mode`: finds the calls for which the host would wait on a real device."""
 
+import sys
+import traceback
 import warnings
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,7 +38,18 @@ def check(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         message = f"called a synchronizing sim operation: {op}"
         if _MODES[_mode] == "error":
             raise RuntimeError(message)
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=_level_of_caller())
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` of the nearest frame outside modestack, counted from `check`."""
+    frames = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe(1))), 1)
+    outside = (n for n, frame in frames if not _is_ours(frame))
+    return next(outside, 1)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("modestack.")
 
 
 def _synchronizes(op: Any, given: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """torch.utils.data under an accelerator default."""
 
+import functools
 import multiprocessing
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import modestack as ms
+
+# Only a forked worker inherits its parent's default, and since Python 3.14 one must ask for a fork.
+ForkingLoader = functools.partial(DataLoader, num_workers=1, multiprocessing_context="fork")
 
 ORDERS = {
     "shuffle": lambda g: [int(i) for i in DataLoader(range(9), shuffle=True, generator=g)],
@@ -62,7 +66,7 @@ def devices_of(loader):
 @pytest.mark.parametrize("pin_memory", [False, True])
 def test_workers_build_cpu_batches(default, pin_memory):
     torch.ones(1)  # the device is in use, so a forked child cannot have it
-    loader = DataLoader(Made(), num_workers=1, pin_memory=pin_memory)
+    loader = ForkingLoader(Made(), pin_memory=pin_memory)
     assert devices_of(loader) == {torch.device("cpu")}
     assert next(iter(loader))[0].is_pinned() == pin_memory
     assert torch.ones(1).device == default
@@ -71,7 +75,7 @@ def test_workers_build_cpu_batches(default, pin_memory):
 @pytest.mark.parametrize("scope", [ms.device, torch.device])
 def test_workers_build_cpu_batches_inside_a_scope(default, scope):
     with scope(default):
-        assert devices_of(DataLoader(Made(), num_workers=1)) == {torch.device("cpu")}
+        assert devices_of(ForkingLoader(Made())) == {torch.device("cpu")}
 
 
 def test_a_worker_keeps_its_modes_and_may_choose_a_device(default):
@@ -81,7 +85,7 @@ def test_a_worker_keeps_its_modes_and_may_choose_a_device(default):
         return inside, torch.ones(1).device.type, ms.find(ms.Mode) is not None
 
     with ms.Mode():
-        assert list(DataLoader([0], num_workers=1, collate_fn=look)) == [("meta", "cpu", True)]
+        assert list(ForkingLoader([0], collate_fn=look)) == [("meta", "cpu", True)]
 
 
 def test_other_children_keep_the_default(default):
