@@ -1,4 +1,4 @@
-"""Which device a result gets, for factories and for random draws.
+"""Which device a result gets, for factories, random samples and NumPy, and the note on errors.
 
-It may use only `_torch`.
+It may use only `_callsite` and `_torch`.
 """

@@ -1,6 +1,6 @@
 """Where a call's result goes under a default device: one rule for each function that needs one.
 
-A rule runs in the pin's place, so torch calls that it makes get no default. Dynamo traces rules.
+A rule runs inside the device's mode, so its own torch calls get no default. Dynamo traces rules.
 """
 
 from collections.abc import Callable
@@ -9,16 +9,14 @@ from typing import Any
 import torch
 
 from modestack._devices.generators import SAMPLING_RULES, refuses, sample, sample_new
+from modestack._devices.numpy_arrays import from_ufunc, to_array
+from modestack._devices.resolve import is_accelerator
 from modestack._torch.cpu_only import called_by_cpu_only_module, pack_padded_sequence
 from modestack._torch.dynamo import is_dynamo_compiling
 
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
 
 _CPU = torch.device("cpu")
-
-
-def is_accelerator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
 
 
 def apply_device(
@@ -83,7 +81,7 @@ def _fetch_sizes(
 def _pin_if_on_cpu(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Pinning speeds a tensor's way to the device. One that the default put there has arrived."""
+    """Returns a tensor that is on the default accelerator as it is: only cpu ones can be pinned."""
     if is_accelerator(device) and args[0].device.type == device.type:
         return args[0]
     return func(*args, **kwargs)
@@ -139,4 +137,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     torch.tensor_split: _fetch_sizes,
     torch.Tensor.tensor_split: _fetch_sizes,
     torch.Tensor.pin_memory: _pin_if_on_cpu,
+    torch.Tensor.numpy: to_array,
+    torch.Tensor.__array__: to_array,
+    torch.Tensor.__array_wrap__: from_ufunc,
 }

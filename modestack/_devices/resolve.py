@@ -10,6 +10,10 @@ DeviceLike = str | int | torch.device
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
 def resolve(device: DeviceLike) -> torch.device:
     """The device for a scope. Starts no backend."""
     if type(device) is torch.device:
@@ -42,7 +46,7 @@ def resolve_default(device: DeviceLike) -> torch.device:
 
 
 def _claim_accelerator() -> torch.device:
-    """This process's accelerator, made the current one so that nothing strays to index 0."""
+    """This process's accelerator, made the current one so that nothing goes to index 0."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
@@ -72,6 +76,8 @@ def _launcher_index(device_type: str, count: int) -> int | None:
 
 def with_current_index(device: torch.device) -> torch.device:
     """A device with no index follows the current one. Asking must not start the backend."""
+    if device.type == "mps":  # It has one device, and no notion of a current one.
+        return torch.device("mps", device.index or 0)
     backend: Any = getattr(torch, device.type, None) if device.index is None else None
     if hasattr(backend, "is_initialized") and device.type != "cpu" and backend.is_initialized():
         return torch.device(device.type, backend.current_device())

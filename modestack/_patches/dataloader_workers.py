@@ -3,7 +3,7 @@
 A forked worker cannot use the device at all. What a worker then sets for itself is left alone.
 """
 
-from modestack._devices.factories import is_accelerator
+from modestack._devices.resolve import is_accelerator
 from modestack._dispatch.device_mode import DeviceMode
 from modestack._scopes.device import device, get_default_device, set_default_device
 from modestack._torch.cpu_only import at_worker_start

@@ -1,4 +1,4 @@
-"""What can be shown of a CUDA default with no GPU. The rest is in tests/sim."""
+"""What can be shown of a CUDA default with no GPU. The rest is in accelerator/."""
 
 import subprocess
 import sys
@@ -19,10 +19,15 @@ def test_auto_is_cpu_whatever_the_rank(monkeypatch):
     assert ms.set_default_device(None) == torch.device("cpu")
 
 
-def test_a_draw_is_delivered_to_the_second_gpu():
+def test_a_sample_is_moved_to_the_second_gpu():
     with FakeTensorMode(), ms.device("cuda:1"):
         assert torch.empty(2).device == torch.device("cuda:1")
         assert torch.randn(2, generator=torch.Generator()).device == torch.device("cuda:1")
+
+
+def test_an_mps_default_has_the_index_that_its_tensors_have():
+    with FakeTensorMode(), ms.device("mps"):
+        assert ms.get_default_device() == torch.empty(2).device == torch.device("mps:0")
 
 
 def test_a_pinned_factory_asks_for_the_host():
@@ -53,7 +58,7 @@ for name in ("cuda", "cuda:1"):
     assert output.split() == ["cuda", "cuda:1"]
 
 
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="tests/sim runs it there")
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="accelerator/ runs it there")
 def test_the_example_trains_on_cpu():
     example = Path(__file__).parents[2] / "examples" / "train_anywhere.py"
     command = [sys.executable, "-m", "modestack", "run", "--device", "auto", example]
