@@ -3,6 +3,7 @@
 import torch
 
 from modestack._torch import sim
+from modestack.testing._sim_libraries import patch_libraries
 
 
 def accelerator_type() -> str | None:
@@ -31,3 +32,4 @@ def enable_sim() -> None:
             "out-of-tree device (PrivateUse1). Use sim in a process that does not load it."
         )
     sim.enable()
+    patch_libraries()
