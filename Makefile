@@ -8,7 +8,7 @@ VENV := .venv$(VERSION)$(if $(filter $(PINNED),$(TORCH)),,-$(TORCH))
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 # The simulated accelerator takes over torch.accelerator for good, so it gets its own process.
-SIM := --modestack-device=sim --modestack-share-device
+SIM := --modestack-device=sim
 BENCHMARKS := dispatch growth fingerprint overlap sharded decoding building
 
 .PHONY: demo test test-full coverage lint bench
@@ -48,7 +48,7 @@ bench: $(VENV)/tools
 DEVICE ?= cuda
 GPU_PARTS := core collectives mesh spatial sweeps bench
 HERE := PYTHONPATH=$(CURDIR) $(PYTHON)
-ON_GPU := $(HERE) -m pytest -ra --modestack-device=$(DEVICE) --modestack-share-device
+ON_GPU := $(HERE) -m pytest -ra --modestack-device=$(DEVICE)
 QUICK := -m "on_device and not slow"
 
 .PHONY: test-gpu $(GPU_PARTS:%=test-gpu-%)

@@ -9,6 +9,11 @@ pytest_plugins = ["modestack.testing.plugin", "pytester"]
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_configure(config):
+    """Tests on more ranks than there are devices stay on the accelerator."""
+    config.option.modestack_share_device = True
+
+
 def pytest_ignore_collect(collection_path):
     """Some tests need an accelerator: a real one, or `--modestack-device=sim`."""
     needs_one = any(collection_path.match(f"{name}/test_*.py") for name in ("accelerator", "sim"))

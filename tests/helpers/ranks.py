@@ -18,14 +18,9 @@ on_2_3_and_4_ranks = pytest.mark.parametrize(
 )
 
 
-def _backends():
-    config = dist.get_backend_config() if dist.is_initialized() else "cpu:gloo"
-    pairs = [tuple(pair.split(":")) for pair in config.split(",")]
-    return next((pair for pair in pairs if pair[1] != "gloo"), ("cpu", "gloo"))
-
-
-# A rank joins its group before it imports the tests, so their constants can use these.
-DEVICE, BACKEND = _backends()
+_accelerator = torch.accelerator.current_accelerator(check_available=True)
+DEVICE = _accelerator.type if _accelerator else "cpu"
+BACKEND = dist.get_default_backend_for_device(DEVICE)
 
 
 def mesh_of(shape, names):

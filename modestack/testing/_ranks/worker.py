@@ -69,9 +69,7 @@ class Worker:
         size, device_type = int(os.environ["WORLD_SIZE"]), self.launch.device_type
         if device_type != "cpu":
             torch.accelerator.set_device_index(0 if self.launch.share_device else self.rank)
-        native = (
-            "simccl" if device_type == "sim" else dist.get_default_backend_for_device(device_type)
-        )
+        native = dist.get_default_backend_for_device(device_type)
         store = (self.folder / "store").as_uri()
         backend = native if native == "gloo" else f"cpu:gloo,{device_type}:{native}"
         dist.init_process_group(backend, store, rank=self.rank, world_size=size)
