@@ -1,14 +1,16 @@
 """The `modestack` command."""
 
 import argparse
+import importlib
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from modestack._cli.run_program import Program
+from modestack._cli.run_program import Program, is_installed, show_error, users_traceback
 from modestack._patches.install import install
 from modestack._scopes.device import set_default_device
 from modestack._scopes.use import enable
@@ -24,7 +26,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         usage="modestack run [options] (script.py | -m module) [args]",
         allow_abbrev=False,
     )
-    run.add_argument("--device", help="the default device: cpu, meta, cuda:1, an index, auto, ...")
+    run.add_argument(
+        "--device", help="the default device: cpu, meta, cuda:1, an index, auto, sim, ..."
+    )
     run.add_argument(
         "--mode",
         action="append",
@@ -52,17 +56,36 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(argv), []
 
 
+def _find(name: str) -> Any:
+    """`pkgutil.resolve_name`, which in `pkg.module.Class` would hide why an import failed."""
+    module = name.rpartition(".")[0]
+    if ":" not in name and module and is_installed(module):
+        importlib.import_module(module)
+    return pkgutil.resolve_name(name)
+
+
 def _make_mode(name: str, parser: argparse.ArgumentParser) -> TorchFunctionMode:
     try:
-        mode = pkgutil.resolve_name(name)()
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        parser.error(
-            f"--mode {name}: {error}. Name a class of modes that takes no arguments, as "
-            "pkg.module:Class"
-        )
+        mode = _find(name)()
+    except Exception as error:
+        if users_traceback(error) is None and not isinstance(error, SyntaxError):
+            parser.error(
+                f"--mode {name}: {error}. Name a class of modes that takes no arguments, as "
+                "pkg.module:Class"
+            )
+        show_error(error)
+        parser.exit(1, f"{parser.prog}: --mode {name} raised the error above\n")
     if not isinstance(mode, TorchFunctionMode):
         parser.error(f"--mode {name} is not a mode: name a subclass of modestack.Mode")
     return mode
+
+
+def _set_device(name: str) -> None:
+    if name.partition(":")[0] == "sim":
+        from modestack.testing import enable_sim  # here, so that other runs do not load it
+
+        enable_sim()
+    set_default_device(int(name) if name.isdigit() else name)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     del sys.path[sys.path.index(os.getcwd(), found_at)]
     if options.device is not None:
         try:
-            set_default_device(int(options.device) if options.device.isdigit() else options.device)
+            _set_device(options.device)
         except (RuntimeError, ValueError) as error:
             run.error(f"--device {options.device}: {error}")
     for mode in modes:

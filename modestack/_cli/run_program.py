@@ -27,14 +27,8 @@ class Program:
             if os.path.exists(self.target):
                 return None
             return f"cannot find the script {self.target!r}: check the path, or use -m for a module"
-        try:
-            if importlib.util.find_spec(self.target) is not None:
-                return None
-        except ModuleNotFoundError as error:
-            if not f"{self.target}.".startswith(f"{error.name}."):
-                raise  # the package is there, and lacks something
-        except ValueError:
-            pass
+        if is_installed(self.target):
+            return None
         return f"cannot find the module {self.target!r}: check the name, and that it is installed"
 
     def run(self) -> int:
@@ -46,8 +40,7 @@ class Program:
             else:
                 self._run_script()
         except Exception as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
-            sys.excepthook(type(error), error, error.__traceback__)
+            show_error(error)
             return 1
         return 0
 
@@ -65,7 +58,30 @@ class Program:
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback is not None and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+def is_installed(module: str) -> bool:
+    """It imports the module's packages, and lets their errors through."""
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError as error:
+        if users_traceback(error) is not None:
+            raise  # the package is there, and lacks something
+        return False
+    except ValueError:
+        return False
+
+
+def users_traceback(error: Exception) -> TracebackType | None:
+    """The traceback from its first frame that is not part of finding and starting the program."""
+    traceback = error.__traceback__
+    while traceback is not None:
+        module = traceback.tb_frame.f_globals.get("__name__") or ""
+        if module.partition(".")[0] not in ("modestack", "runpy", "pkgutil", "importlib"):
+            break
         traceback = traceback.tb_next
     return traceback
+
+
+def show_error(error: Exception) -> None:
+    """Prints it as Python would have, had it run the user's code directly."""
+    error.__traceback__ = users_traceback(error)
+    sys.excepthook(type(error), error, error.__traceback__)

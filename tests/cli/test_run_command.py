@@ -72,6 +72,7 @@ def test_the_options_take_effect(shell):
         (["-m", "no.such"], "cannot find the module 'no.such'"),
         (["--device", "gpu", "probe.py"], "--device gpu"),
         (["--mode", "beside:Nothing", "probe.py"], "--mode beside:Nothing"),
+        (["--mode", "modestack.modes.Replace", "probe.py"], "takes no arguments"),
         (["--mode", "builtins:dict", "probe.py"], "is not a mode"),
     ],
 )
@@ -80,6 +81,22 @@ def test_bad_input_is_a_usage_error(shell, arguments, says):
     assert (code, output) == (2, "")
     assert says in errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "error"),
+    [
+        ("mine:Mine", "class Mine:\n  def __init__(self): self.typo", "AttributeError"),
+        ("mine.Mine", "pass\nimport mine_lacks_this", "ModuleNotFoundError"),
+    ],
+)
+def test_an_error_in_a_modes_own_code_gets_its_traceback(shell, tmp_path, name, source, error):
+    (tmp_path / "mine.py").write_text(source)
+    code, output, errors = shell(*RUN, "--mode", name, "probe.py")
+    assert (code, output) == (1, "")
+    assert 'mine.py", line 2' in errors
+    assert error in errors
+    assert "Name a class" not in errors
 
 
 def test_it_works_under_torchrun(shell):
