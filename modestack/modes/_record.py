@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import os
 import sys
 import threading
 import time
@@ -26,7 +27,14 @@ _DISTINCT = 32  # shapes, and sites, that are told apart for one function
 _OPERANDS = 8  # tensors of one call whose shapes are kept
 _SHOWN = 3  # shapes, and sites, that the table shows for one function
 
-_lock = threading.Lock()  # a snapshot may take one Record to many threads
+# A snapshot may take one Record to many threads. A finaliser or a signal handler may make a torch
+# call on the thread that holds the lock, and a fork may leave behind the thread that holds it.
+_lock = threading.RLock()
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
 @dataclass
@@ -48,7 +56,7 @@ class Record(ms.Mode):
 
     def __init__(self) -> None:
         self.rows: dict[str, Row] = {}
-        _report_at_exit()
+        _add_process_hooks()
 
     def __repr__(self) -> str:
         return "Record()"
@@ -75,8 +83,8 @@ class Record(ms.Mode):
             )
 
     def _add(self, name: str, seconds: float, shapes: str, site: str) -> None:
+        row = self.rows.get(name) or self.rows.setdefault(name, Row())
         with _lock:
-            row = self.rows.get(name) or self.rows.setdefault(name, Row())
             row.calls += 1
             row.seconds += seconds
             for counts, key in ((row.shapes, shapes), (row.sites, site)):
@@ -84,10 +92,10 @@ class Record(ms.Mode):
 
     def __str__(self) -> str:
         table = [("function", "calls", "ms", "shapes", "sites")]
-        with _lock:
-            for name, row in sorted(self.rows.items(), key=lambda item: -item[1].seconds):
-                figures = str(row.calls), f"{row.seconds * 1e3:.3f}"
-                table.append((name, *figures, _commonest(row.shapes), _commonest(row.sites)))
+        # Calls may be added meanwhile, even on this thread, so this reads copies and takes no lock.
+        for name, row in sorted(self.rows.copy().items(), key=lambda item: -item[1].seconds):
+            figures = str(row.calls), f"{row.seconds * 1e3:.3f}"
+            table.append((name, *figures, _commonest(row.shapes), _commonest(row.sites)))
         a, b, c, d = (max(len(line[column]) for line in table) for column in range(4))
         return "\n".join(f"{v:<{a}}  {w:>{b}}  {x:>{c}}  {y:<{d}}  {z}" for v, w, x, y, z in table)
 
@@ -105,12 +113,15 @@ def _shape(tensor: Tensor) -> str:
 
 
 def _commonest(counts: Counter[str]) -> str:
-    shown = [key or "-" for key, _ in counts.most_common(_SHOWN)]
+    shown = [key or "-" for key, _ in counts.copy().most_common(_SHOWN)]
     return "; ".join(shown + ["..."] * (len(counts) > _SHOWN))
 
 
 @functools.cache
-def _report_at_exit() -> None:
+def _add_process_hooks() -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=_replace_lock)
+
     @atexit.register
     def report() -> None:
         for layer in ms.stack():

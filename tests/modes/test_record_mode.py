@@ -1,5 +1,8 @@
 import gc
+import os
+import signal
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,7 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 import modestack as ms
+from modestack._torch.disable import torch_function_again
 from modestack.modes import CheckFinite, Record
 
 
@@ -123,3 +127,44 @@ def test_threads_that_share_it_lose_no_count():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert record.rows["torch.ones"].calls == 800
+
+
+def test_a_call_may_arrive_between_any_two_lines_of_counting_or_printing():
+    """A trace function interrupts as a signal handler or a finaliser does, but at every line."""
+    record, x, extra = Record(), torch.ones(1), []
+
+    def interrupt(frame, event, arg):
+        if frame.f_code.co_filename == Record.__str__.__code__.co_filename:
+            extra.append(None)
+            with torch_function_again(), record:
+                torch.ones(len(extra)).cos()
+            return interrupt
+
+    def work():
+        sys.settrace(interrupt)
+        with record:
+            x.sin()
+        str(record)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive()
+    assert (record.rows["Tensor.sin"].calls, record.rows["Tensor.cos"].calls) == (1, len(extra))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_counts_though_another_thread_was_counting():
+    from modestack.modes import _record
+
+    record, x = Record(), torch.ones(1)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(_record._lock.acquire).result()
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            with record:
+                x.dim()
+            os._exit(record.rows["Tensor.dim"].calls + 40)
+        other.submit(_record._lock.release).result()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 41
