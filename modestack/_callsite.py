@@ -59,12 +59,13 @@ def callers(from_handler: bool = False) -> Iterator[tuple[str, Frame]]:
     yield from held
 
 
-def _is_users(module: str) -> bool:
-    return module.partition(".")[0] not in _LIBRARIES
+def _is_users(module: str, frame: Frame) -> bool:
+    is_fx_graph = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return module.partition(".")[0] not in _LIBRARIES and not is_fx_graph
 
 
 def _users_frame(from_handler: bool) -> Frame | None:
-    return next((frame for module, frame in callers(from_handler) if _is_users(module)), None)
+    return next((f for module, f in callers(from_handler) if _is_users(module, f)), None)
 
 
 def _line(frame: Frame | None) -> str:
@@ -83,7 +84,7 @@ def entry_into(module: str) -> tuple[str | None, str]:
     for name, frame in frames():
         if name == module:  # the outermost counts, since users' modes may lie between
             function, users = frame.f_code.co_name, None
-        elif users is None and _is_users(name):
+        elif users is None and _is_users(name, frame):
             users = frame
     return function, _line(users)
 

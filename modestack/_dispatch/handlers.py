@@ -8,7 +8,14 @@ from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.descend import can_descend, handle
 from modestack._dispatch.handler_tables import entry_for, table_of
-from modestack._torch.dynamo import constant, precomputed, tracing_backward
+from modestack._torch.dynamo import (
+    constant,
+    in_own_compile,
+    is_higher_order,
+    precomputed,
+    tracing_backward,
+)
+from modestack._torch.dynamo_higher_order import may_trace
 
 Handler = Callable[[Call], Any]
 
@@ -52,8 +59,13 @@ def handler_for(mode: Any, func: Any) -> tuple[Handler, Any] | None:
 
 @constant
 def traced_route(cls: Any, func: Any, descends: bool) -> str:
+    """As `_route`, but "" too for a call that the mode is not to take while Dynamo traces it."""
     under_compile.note_graph()
-    return "" if tracing_backward() else _route(cls, func, descends)
+    # An operator that compiles itself shows itself to the modes when it runs.
+    if tracing_backward() or (is_higher_order(func) and in_own_compile()):
+        return ""
+    name = _route(cls, func, descends)
+    return name if name and may_trace((cls, name)) else ""
 
 
 def trace(mode: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from modestack._torch.dynamo import called_by_graph, constant, is_checkpoint, is_dynamo_compiling
+from modestack._torch.dynamo import called_by_graph, constant, is_dynamo_compiling
 from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.dynamo_transformers import count_modes_in_traces
-from modestack._torch.function_modes import pop, push
 
 
 class graphs:
@@ -34,30 +33,11 @@ def note_graph() -> None:
     prepare()
 
 
-@constant
-def _is_checkpoint(func: object) -> bool:
-    prepare()  # every layer asks this, so it is the earliest moment of a trace that we get
-    return is_checkpoint(func)
-
-
 def forward(
     mode: TorchFunctionMode, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Passes on a call that `mode` does not handle."""
-    if _is_checkpoint(func):
-        # Dynamo traces the checkpointed function last, when every mode has been popped.
-        function = args[0]
-
-        def with_mode(*inputs: Any, **options: Any) -> Any:
-            push(mode)
-            try:
-                return function(*inputs, **options)
-            finally:
-                pop()
-
-        push(mode)  # the body may change the stack only if this frame already has
-        pop()
-        return func(with_mode, *args[1:], **kwargs)
+    prepare()  # every layer comes here, so it is the earliest moment of a trace that we get
     return call(func, args, kwargs)
 
 

@@ -19,15 +19,18 @@ with private_names():
         _FrameExecStrategy,
         set_code_exec_strategy,
     )
-    from torch._ops import OperatorBase
+    from torch._higher_order_ops.utils import _in_hop_compile
+    from torch._ops import HigherOrderOperator
 
 __all__ = [
     "break_graph",
     "called_by_graph",
     "compiler_disable",
     "constant",
-    "is_checkpoint",
+    "in_own_compile",
     "is_dynamo_compiling",
+    "is_higher_order",
+    "is_ours",
     "precomputed",
     "skip_frame",
     "skip_own_frame",
@@ -99,9 +102,19 @@ def break_graph() -> None:
     torch._dynamo.graph_break(msg="modestack changes or reads this thread's state here")
 
 
-def is_checkpoint(func: object) -> bool:
-    """Whether `func` is the operator that Dynamo puts in place of torch's `checkpoint`."""
-    return isinstance(func, OperatorBase) and func.name() == "tag_activation_checkpoint"
+def is_ours(definition: object) -> bool:
+    """Whether modestack defines this function, or this class or one of its bases."""
+    modules = (getattr(d, "__module__", "") for d in getattr(definition, "__mro__", [definition]))
+    return any(module.partition(".")[0] == "modestack" for module in modules)
+
+
+def is_higher_order(func: object) -> bool:
+    return isinstance(func, HigherOrderOperator)
+
+
+def in_own_compile() -> bool:
+    """Whether a higher-order operator that was called eagerly is compiling, or running, itself."""
+    return bool(_in_hop_compile())
 
 
 def tracing_backward() -> bool:
@@ -117,10 +130,15 @@ _MACHINERY = ("torch.", "modestack.", "functorch.")
 _HELPERS = 32
 
 
+def _is_eager_operator(frame: FrameType) -> bool:
+    return in_own_compile() and is_higher_order(frame.f_locals["public_api"])
+
+
 def called_by_graph(frame: FrameType | None) -> bool:
     """Whether the call made in `frame` is a step of a compiled graph.
 
-    Graphs run with the modes still on, though what the modes did is already in the graph.
+    Graphs run with the modes still on, though what the modes did is already in the graph. The
+    exception is an operator that compiled itself, which the modes are to see as an eager call.
     """
     helpers = 0  # frames of the user's, which count only as parts of a mode that forwards the call
     while frame is not None and helpers <= _HELPERS:
@@ -130,7 +148,7 @@ def called_by_graph(frame: FrameType | None) -> bool:
             helpers = 0
         elif module is not None and not module.startswith(_MACHINERY):
             helpers += 1
-        elif helpers:
+        elif helpers or (name == "handle_torch_function" and _is_eager_operator(frame)):
             return False
         elif name == "_fn" and module == "torch._dynamo.eval_frame":
             require_in_source("_dynamo/output_graph.py", _RUNS_GRAPH)

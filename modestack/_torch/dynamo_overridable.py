@@ -15,7 +15,8 @@ import torch
 
 from modestack._torch import private_names
 from modestack._torch.after_import import after_import
-from modestack._torch.dynamo import constant
+from modestack._torch.dynamo import constant, is_ours
+from modestack._torch.dynamo_higher_order import wrap_bodies, wrap_mode_calls
 from modestack._torch.schemas import aten
 
 with private_names():
@@ -44,7 +45,7 @@ def _sees(cls: type, func: object) -> bool:
     The answer may depend on nothing but the class, which is all that Dynamo guards on for an entry
     that it never calls.
     """
-    if not any(base.__module__.partition(".")[0] == "modestack" for base in cls.__mro__):
+    if not is_ours(cls):
         return False
     if func in _device_constructors():  # torch 2.11 hides most factories too
         return True
@@ -71,6 +72,8 @@ def _wrap(module: ModuleType) -> None:
 @functools.cache
 def _wrap_once() -> None:
     after_import("torch._dynamo.variables.torch", _wrap)
+    after_import("torch._dynamo.variables.torch_function", wrap_mode_calls)
+    after_import("torch._dynamo.variables.higher_order_ops", wrap_bodies)
 
 
 @constant

@@ -1,6 +1,7 @@
 """Swapping one function for another."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -71,7 +72,12 @@ def _subclass(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
 
         return replace
 
-    handlers = {f"replace_{index}": handler(func) for index, func in enumerate(functions)}
+    handlers: dict[str, object] = {}
+    for func in functions:
+        name = "replace_" + re.sub(r"\W", "_", name_of(func).rpartition(".")[2])
+        while name in handlers:  # such as `aten.sin.default` and `aten.cos.default`
+            name += "_"
+        handlers[name] = handler(func)
     namespace = {"__module__": base.__module__, "_has_handlers": True, **handlers}
     return type(base.__name__, (base,), namespace)
 

@@ -1,0 +1,204 @@
+"""Keeps our layers on in the bodies of `torch.cond` and the other higher-order operators.
+
+Such an operator passes down through the modes like any call. Dynamo traces its bodies last, when
+every mode has been popped, so we put ours back for that time.
+
+A body allows no graph break and no side effect, and even an eager call compiles itself with
+`fullgraph=True`. Only trying tells whether a handler can be traced there. If one cannot, we have
+Dynamo start again without it.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from modestack._torch import private_names
+from modestack._torch.dynamo import in_own_compile, is_ours
+from modestack._torch.function_modes import DeviceContext
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+HandlerName = tuple[type, str]  # a class of modes, and the name of one of its methods
+
+
+@dataclass
+class _Operator:
+    """A call of a higher-order operator that Dynamo is tracing."""
+
+    op: Any
+    layers: list[Any]  # what its bodies run under, as Dynamo's variables
+    in_body: bool = False
+
+    def is_checkpoint(self) -> bool:
+        """A checkpoint can run eagerly, so a graph break is the right answer to any handler."""
+        return bool(self.op.name() == "tag_activation_checkpoint")
+
+
+@dataclass
+class _Attempt:
+    """One attempt to trace a frame. Both lists have the innermost last."""
+
+    operators: list[_Operator] = field(default_factory=list)
+    handlers: list[HandlerName | None] = field(default_factory=list)
+
+    def forbids_breaks(self) -> bool:
+        return in_own_compile() or any(o.in_body and not o.is_checkpoint() for o in self.operators)
+
+
+def _attempt(tracer: Any) -> _Attempt:
+    attempt: _Attempt = vars(tracer.output).setdefault("modestack_attempt", _Attempt())
+    return attempt
+
+
+def _untraceable(tracer: Any) -> set[HandlerName]:
+    """The log is the one thing that Dynamo keeps from one attempt at a frame to the next."""
+    found: set[HandlerName] = vars(tracer.speculation_log).setdefault("modestack_failed", set())
+    return found
+
+
+def may_trace(handler: HandlerName) -> bool:
+    """Call this before Dynamo traces a handler. If it is false, the call must pass the mode by."""
+    with private_names():
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+    tracer = InstructionTranslator.current_tx()
+    attempt = _attempt(tracer)
+    if attempt.forbids_breaks() and handler in _untraceable(tracer):
+        return False
+    if attempt.handlers:
+        attempt.handlers[-1] = handler
+    return True
+
+
+@contextmanager
+def _noting_operator(tracer: Any, function: Any) -> Iterator[None]:
+    """Notes the layers that are on when a higher-order operator meets the first mode."""
+    with private_names():
+        from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
+    operators = _attempt(tracer).operators
+    if not issubclass(type(function), TorchHigherOrderOperatorVariable) or (
+        operators and operators[-1].op is function.value and not operators[-1].in_body
+    ):
+        yield
+        return
+    # Other people's modes stay out, as torch has it. `with torch.device` must still beat a default.
+    stack = tracer.symbolic_torch_function_state.mode_stack
+    classes = [(entry, entry.python_type()) for entry in stack]
+    layers = [entry for entry, cls in classes if is_ours(cls) or issubclass(cls, DeviceContext)]
+    if function.value.name() == "invoke_subgraph":
+        layers = []  # Dynamo reuses this body for later calls, whatever the stack is then
+    operators.append(_Operator(function.value, layers))
+    try:
+        with _allowing_pushes(tracer):
+            yield
+    finally:
+        operators.pop()
+
+
+@contextmanager
+def _allowing_pushes(tracer: Any) -> Iterator[None]:
+    """Our layers push and pop, which a body may do only if the frame around it already has.
+
+    They leave the stack as it was, so afterwards there is no side effect for export to warn of.
+    """
+    with private_names():
+        from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable as Stack
+    had_pushed = Stack.stack_value_singleton in tracer.output.side_effects
+    Stack.register_mutation(tracer)
+    yield
+    if not had_pushed:
+        del tracer.output.side_effects.id_to_variable[id(Stack.stack_value_singleton)]
+
+
+@contextmanager
+def _trying_handler(tracer: Any) -> Iterator[None]:
+    """Goes around one mode's part in a call, and deals with a handler that cannot be traced."""
+    with private_names():
+        from torch._dynamo import exc
+    attempt = _attempt(tracer)
+    is_strict = attempt.forbids_breaks()
+    # From torch 2.13, `self.count += 1` is refused only at the end of the body unless we ask now.
+    checks = getattr(tracer.output.side_effects, "defer_side_effect_checks", nullcontext)
+    attempt.handlers.append(None)
+    try:
+        with checks() if is_strict else nullcontext():
+            yield
+    except (exc.Unsupported, exc.UserError) as error:
+        handler = attempt.handlers[-1]
+        if handler is None:
+            raise
+        if is_strict:
+            _warn_if_skipped(handler, error)
+            _untraceable(tracer).add(handler)
+            tracer.speculation_log.clear()  # the next attempt takes another path
+            raise exc.RestartAnalysis(restart_reason="a handler cannot be traced") from error
+        operator = attempt.operators[-1] if attempt.operators else None
+        if operator and not operator.is_checkpoint() and not tracer.output.root_tx.one_graph:
+            # Dynamo cannot break the graph at the operator. Run eagerly, it compiles itself.
+            raise exc.SkipFrame("a handler of a higher-order operator cannot be traced") from error
+        raise
+    finally:
+        attempt.handlers.pop()
+
+
+def _warn_if_skipped(handler: HandlerName, error: Exception) -> None:
+    """A fallback still sees the operator as one call, but any other handler sees nothing.
+
+    Where a handler of ours stops the trace itself, it does so on purpose.
+    """
+    cls, name = handler
+    stopped_in = [frame.filename for frame in getattr(error, "real_stack", None) or ()][-1:]
+    on_purpose = is_ours(getattr(cls, name)) and all(f.startswith(_PACKAGE) for f in stopped_in)
+    if name not in ("fallback", "descend") and not on_purpose:
+        reason = str(error).partition("\n")[0]
+        warnings.warn(
+            f"{cls.__name__}.{name} does not run inside higher-order operators such as torch.cond, "
+            f"because torch.compile cannot trace it there: {reason}",
+            stacklevel=1,
+        )
+
+
+def _with_layers(trace_body: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(trace_body)
+    def trace(body: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        operators = _attempt(tracer).operators
+        stack = tracer.symbolic_torch_function_state.mode_stack
+        # An `autograd.Function` is traced this way too, but passes no mode and so has them all on.
+        if not operators or operators[-1].in_body or stack:
+            return trace_body(body, tracer, *args, **kwargs)
+        stack.extend(operators[-1].layers)
+        operators[-1].in_body = True
+        try:
+            return trace_body(body, tracer, *args, **kwargs)
+        finally:
+            operators[-1].in_body = False
+            stack.clear()
+
+    return trace
+
+
+def wrap_bodies(module: ModuleType) -> None:
+    """Takes `torch._dynamo.variables.higher_order_ops`."""
+    for name in ("trace_hop_function", "trace_hop_function_with_auto_output_flattening"):
+        with private_names():
+            setattr(module, name, _with_layers(getattr(module, name)))
+
+
+def wrap_mode_calls(module: ModuleType) -> None:
+    """Takes `torch._dynamo.variables.torch_function`."""
+    with private_names():
+        original = module.SymbolicTorchFunctionState.call_torch_function_mode
+
+    @functools.wraps(original)
+    def call_mode(state: Any, tracer: Any, function: Any, *args: Any) -> Any:
+        if not any(is_ours(entry.python_type()) for entry in state.mode_stack):
+            return original(state, tracer, function, *args)
+        with _noting_operator(tracer, function), _trying_handler(tracer):
+            return original(state, tracer, function, *args)
+
+    module.SymbolicTorchFunctionState.call_torch_function_mode = call_mode
