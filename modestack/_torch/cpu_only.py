@@ -1,4 +1,4 @@
-"""Where torch's own code counts on a tensor being on the host."""
+"""Where the code of torch and torchvision counts on a tensor being on the host."""
 
 import functools
 import multiprocessing
@@ -26,7 +26,8 @@ __all__ = [
 PRIVATE_SAMPLERS = (_sample_dirichlet, _standard_gamma)
 
 # In these modules, a factory that names no device means the host: an optimizer's step counts, a
-# checkpoint's staging buffers, a loaded tensor, a constant for parameters that may be on the cpu.
+# checkpoint's staging buffers, a loaded tensor, a constant for parameters that may be on the cpu,
+# or the range that a transform keeps and later reads in a forked worker.
 # The arguments of such a call look like anyone's, so only its caller gives it away.
 _CPU_ONLY_MODULES = (
     "torch._utils",
@@ -39,11 +40,13 @@ _CPU_ONLY_MODULES = (
     "torch.multiprocessing.",
     "torch.optim.",
     "torch.serialization",
+    "torchvision.datasets.",
+    "torchvision.transforms.",
 )
 
 
 def called_by_cpu_only_module() -> bool:
-    """Whether the call that has come down the stack to the present rule is a bookkeeper's."""
+    """Whether the call that has reached the present rule was made in one of those modules."""
     frame: FrameType | None = sys._getframe(2)
     proceeding = False  # a handler of ours lies between its `proceed` and its mode
     while frame is not None:
@@ -75,7 +78,7 @@ def at_worker_start(callback: Callable[[], None]) -> None:
     if not getattr(multiprocessing.current_process(), "_inheriting", False):
         return
     # A spawned child runs the top of the script again before it learns what it is for, and then
-    # skips the hooks above by way of an empty method. Stand in for that method, once.
+    # skips the hooks above by way of an empty method. Replace that method, for one call.
     process_class: Any = SpawnProcess
     original = vars(process_class)["_after_fork"]
 

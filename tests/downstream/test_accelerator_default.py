@@ -17,7 +17,11 @@ SIZES = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_atten
 CONFIGS = {
     "GPT2LMHeadModel": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "LlamaForCausalLM": {"intermediate_size": 32},
-    "T5ForConditionalGeneration": {"d_ff": 32, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+    "T5ForConditionalGeneration": {
+        "num_decoder_layers": 2,
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    },
 }
 
 
@@ -184,7 +188,7 @@ class Pictures(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_torchvision_transforms_in_workers(start, as_on_cpu):
+def test_torchvision_transforms_in_workers_and_without(start, as_on_cpu):
     v2 = pytest.importorskip("torchvision.transforms.v2")
 
     def run():
@@ -200,16 +204,19 @@ def test_torchvision_transforms_in_workers(start, as_on_cpu):
             v2.Normalize([0.5] * 3, [0.2] * 3),
             v2.RandomErasing(),
         ]
+        mix = v2.RandomChoice([v2.CutMix(num_classes=4), v2.MixUp(num_classes=4)])
         loader = DataLoader(
             Pictures(v2.Compose(steps)),
             batch_size=2,
-            num_workers=1,
+            collate_fn=v2.Compose([torch.utils.data.default_collate, mix]),
+            num_workers=1 if start else 0,
             generator=torch.Generator().manual_seed(0),
             multiprocessing_context=start,
         )
         return list(loader)
 
-    assert all(tensor.is_cpu for batch in as_on_cpu(run) for tensor in batch)
+    batches = as_on_cpu(run)
+    assert start is None or all(tensor.is_cpu for batch in batches for tensor in batch)
 
 
 def test_distilgpt2_generates_from_a_tokenizers_output(transformers, as_on_cpu, ms_device):

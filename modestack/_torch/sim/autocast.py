@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
-from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import skip_frame
+from modestack._torch.trees import leaves
 
 with private_names():
     from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
@@ -54,7 +54,7 @@ def _dtype_for(name: str, args: tuple[Any, ...]) -> torch.dtype:
     if name in _IN_LOWER_PRECISION:
         return lower
     if name in _IN_WIDEST_PRECISION:
-        dtypes = (tensor.dtype for tensor in tensors_in(args) if _may_cast(tensor))
+        dtypes = (tensor.dtype for tensor in leaves(args) if _may_cast(tensor))
         return functools.reduce(torch.promote_types, dtypes, lower)
     if name == "binary_cross_entropy":
         raise RuntimeError(

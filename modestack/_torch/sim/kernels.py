@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from modestack._torch import private_names
-from modestack._torch.data_access import tensors_in
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.sim import autocast, generator, memory, runtime, syncs
 from modestack._torch.sim.memory import CPU, CPU_KERNEL, aten
+from modestack._torch.trees import leaves
 
 with private_names():
     from torch._C import (
@@ -44,7 +44,7 @@ class _HostCall:
 
     def __init__(self, op: Op, arguments: list[tuple[Any, Any]]) -> None:
         self.op = op
-        self.tensors = [t for _, value in arguments for t in tensors_in(value)]
+        self.tensors = [t for _, value in arguments for t in leaves(value)]
         places = [t.device for t in self.tensors]
         places += [value for _, value in arguments if isinstance(value, torch.device)]
         self.device = memory.resolve(next((d for d in places if d.type == "sim"), None))

@@ -1,5 +1,6 @@
 """sim's memory. A sim storage points into a cpu storage, which it owns through `.host`."""
 
+import ctypes
 import functools
 import threading
 from collections.abc import Iterator
@@ -154,10 +155,13 @@ def _send(storage: UntypedStorage) -> Any:
     """Sends a copy. torch's own attempt would fail in a queue's thread, and hang the receiver."""
     if storage.device.type != "sim":
         return reduce_storage(storage)
-    return _receive, (host_of(storage).clone(), storage.device)
+    # As bytes: shared memory for a temporary copy would be gone before a spawned child opened it.
+    return _receive, (ctypes.string_at(storage.data_ptr(), storage.nbytes()), storage.device)
 
 
-def _receive(host: UntypedStorage, device: torch.device) -> UntypedStorage:
+def _receive(data: bytes, device: torch.device) -> UntypedStorage:
+    host = _new_host(len(data))
+    ctypes.memmove(host.data_ptr(), data, len(data))
     return _storage_over(host, resolve(device))
 
 

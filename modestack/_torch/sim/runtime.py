@@ -223,5 +223,4 @@ def take_over_accelerator() -> None:
         setattr(torch.Tensor, name, _OnOwnDevice(getattr(torch.Tensor, name)))
 
     if dist.is_available():
-        dist.Backend.default_device_backend_map["sim"] = "gloo"
         dist.Backend.backend_capability["gloo"].append("sim")

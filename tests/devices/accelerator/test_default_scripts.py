@@ -14,11 +14,11 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "train_anywhere.py"
 
 @pytest.fixture
 def python(ms_device, tmp_path):
-    """Runs Python; `on_device.py` stands for `-m modestack`, with sim enabled if it is here."""
+    """Runs Python, beside a module `header` that enables sim if this process has it."""
     enable = "ms.testing.enable_sim()" if ms_device.type == "sim" else ""
     header = f"import runpy, torch, modestack as ms\n{enable}\n"
     (tmp_path / "header.py").write_text(header)
-    (tmp_path / "on_device.py").write_text(
+    (tmp_path / "on_device.py").write_text(  # `-m modestack`, with sim there for "auto" to find
         header + "runpy.run_module('modestack', None, '__main__')"
     )
     if ms_device.type == "cpu":
@@ -37,6 +37,7 @@ def losses(output, device):
     return {int(epoch): float(loss) for epoch, loss in found}
 
 
+@pytest.mark.slow_on_sim
 def test_the_example_trains_alone_and_resumes_on_two_ranks(python, ms_device):
     if torch.accelerator.device_count() < 2:
         pytest.skip("needs two devices")
@@ -59,7 +60,8 @@ loop = torch.utils.data._utils.worker._worker_loop
 from header import ms
 ms.set_default_device({ms_device.type!r})
 
-def rank(index):
+def rank(index, sent):
+    assert sent.device.type == {ms_device.type!r} and sent.tolist() == [0, 1]
     assert torch.utils.data._utils.worker._worker_loop is loop
     print(torch.ones(1).device.type)
     for how in ("spawn", "forkserver"):
@@ -67,6 +69,6 @@ def rank(index):
         print(batch.device, batch.item())
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(rank)
+    torch.multiprocessing.spawn(rank, args=(torch.arange(2),))
 """)
     assert python("script.py").split() == [ms_device.type, "cpu", "3", "cpu", "3"]
