@@ -69,6 +69,26 @@ def _put(x: Tensor, indices: list[Tensor | None], value: Tensor, *flags: bool) -
     return x.masked_fill_(mask[(..., *[None] * (x.ndim - mask.ndim))], value)
 
 
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    """torch's decomposition gives an empty second result on CUDA, unlike its meta kernel."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    saved = wide.abs().neg().exp()
+    return (wide.clamp(max=0) - saved.log1p()).to(x.dtype), saved.to(x.dtype)
+
+
+# cuDNN takes `grid_sample` when it is bilinear, pads with zeros and aligns the corners. It has no
+# meta kernel to plan with, so the call goes to the operator that other devices use.
+_AS_CUDNN = (0, 0, True)
+
+
+def _grid_sample(x: Tensor, grid: Tensor) -> Any:
+    return aten.grid_sampler_2d(x, grid, *_AS_CUDNN)
+
+
+def _grid_sample_backward(x: Tensor, grid: Tensor, grad: Tensor) -> Any:
+    return aten.grid_sampler_2d_backward(grad, x, grid, *_AS_CUDNN, [True, True])
+
+
 # A rule may return NotImplemented, before it has done anything.
 RULES: dict[Any, Callable[..., Any]] = {
     aten.mean.default: _mean,
@@ -84,6 +104,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.all.dim: _all,
     aten.all.dims: _all,
     aten.index_put_.default: _put,
+    aten.log_sigmoid_forward.default: _log_sigmoid,
+    aten.cudnn_grid_sampler.default: _grid_sample,
+    aten.cudnn_grid_sampler_backward.default: _grid_sample_backward,
     foreach_norm: _norms,
     aten.equal.default: _equal,
     aten.is_same_size.default: lambda x, y: x.shape == y.shape,

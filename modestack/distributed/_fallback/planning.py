@@ -20,7 +20,7 @@ from modestack.distributed._base.dry_run import Refused, asking_torch, check_arg
 from modestack.distributed._fallback.plan import Plan, is_simple, spec_on, written_by
 from modestack.distributed._fallback.plan_checks import RESHAPES, is_valid
 from modestack.distributed._fallback.redistribute import has_partials
-from modestack.distributed._fallback.tested_ops import ELEMENTWISE, FOR_EACH, TESTED
+from modestack.distributed._fallback.tested_ops import BY_SAMPLE, ELEMENTWISE, FOR_EACH, TESTED
 
 _T = TypeVar("_T")
 
@@ -80,6 +80,8 @@ def _decide(
         with without_dispatch_modes():
             if elementwise and not op.is_view and all(map(is_simple, specs)):
                 return _elementwise(op, args, kwargs, specs)
+            if name in BY_SAMPLE and not op.has_out and all(map(_divides_only_batch, specs)):
+                return _by_sample(op, args, kwargs, specs)
             if (elementwise or tested) and not op.is_random and not op.has_out:
                 plan = _by_dtensor(op, args, kwargs, mesh, specs)
                 return plan if is_valid(plan, op, args, kwargs, specs) else None
@@ -109,6 +111,27 @@ def _elementwise(
         [placed(spec, _broadcast_from(placements, shape, spec.shape)) for spec in specs],
         [dtensor.make_spec(mesh, tuple(placements), shape, r.stride(), r.dtype) for r in results],
     )
+
+
+def _divides_only_batch(spec: Spec) -> bool:
+    return all(p in (Shard(0), Replicate()) for p in spec.placements)
+
+
+def _by_sample(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], specs: list[Spec]
+) -> Plan:
+    """Divides every operand's batch wherever any is divided. torch 2.11 has no rule for these."""
+    mesh = specs[0].mesh
+    placements = tuple(
+        Shard(0) if Shard(0) in along else Replicate()
+        for along in zip(*(spec.placements for spec in specs), strict=True)
+    )
+    results = asking_torch(run_on_meta, op.op, args, kwargs)
+    outputs = [
+        None if r is None else dtensor.make_spec(mesh, placements, r.shape, r.stride(), r.dtype)
+        for r in (results if isinstance(results, tuple) else [results])
+    ]
+    return Plan([placed(spec, placements) for spec in specs], outputs)
 
 
 def _broadcast_from(

@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
+from modestack._torch.dynamo import is_higher_order
 from modestack._torch.operators import Operator, operators_named
 from modestack.distributed._base.rank_checks import digest, largest
 
@@ -39,6 +40,8 @@ _DRAW_INSIDE = {
 @lru_cache(maxsize=4096)
 def may_draw(func: Any) -> bool:
     """Whether a torch function can draw random numbers."""
+    if is_higher_order(func):  # No mode sees the calls in its body.
+        return True
     return func in _DRAW_INSIDE or any(op.is_random for op in operators_named(func))
 
 

@@ -13,12 +13,17 @@ def _names(text: str) -> frozenset[str]:
 # Each element of the result depends only on the same element of each (broadcast) operand. These
 # are in addition to the operators that torch tags as pointwise.
 ELEMENTWISE = _names("""
-    _prelu_kernel _prelu_kernel_backward _standard_gamma _to_copy bernoulli binomial cauchy
-    complex copy elu_backward empty_like exponential fill floor_divide full_like geometric
+    _masked_scale _prelu_kernel _prelu_kernel_backward _standard_gamma _to_copy bernoulli binomial
+    cauchy complex copy elu_backward empty_like exponential fill floor_divide full_like geometric
     hardshrink_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
     leaky_relu_backward log_normal masked_fill mish_backward native_dropout normal ones_like
     poisson polar rand_like randint_like randn_like random rrelu_with_noise
     rrelu_with_noise_backward softplus_backward softshrink_backward uniform zero zeros_like
+""")
+
+# The first dim of every operand and result is a batch, whose samples do not affect each other.
+BY_SAMPLE = _names("""
+    grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
 """)
 
 TESTED = _names("""

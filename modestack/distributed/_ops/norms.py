@@ -15,6 +15,7 @@ from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import (
     after_reducing,
     as_autocast_would,
+    is_autocast,
     refuse,
     shared_sum,
     simple_layout,
@@ -125,7 +126,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
     """Whether the parameters have this shape, and a dtype that torch's kernels take with `x`."""
     dtypes = {x.dtype, _wide(x)}
-    if torch.is_autocast_enabled(x.device.type):
+    if is_autocast(x):
         dtypes |= {torch.float16, torch.bfloat16}
     return x.is_floating_point() and all(
         t.shape == tuple(shape) and t.dtype in dtypes for t in tensors if t is not None

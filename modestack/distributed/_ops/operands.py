@@ -58,9 +58,14 @@ def total(
     return result.to(local.dtype)
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    """torch raises if it is asked about meta, which has no autocast."""
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def as_autocast_would(func: Callable[[Tensor], Tensor], local: Tensor) -> Tensor:
     """`local` in the dtype in which autocast runs `func`, which differs from device to device."""
-    if not torch.is_autocast_enabled(local.device.type):
+    if not is_autocast(local):
         return local
     return local.to(func(local.new_ones(1, 2)).dtype)
 

@@ -35,7 +35,9 @@ def planned(
         ):
             return make(call, layout, *more)
 
-    signature = _signature(call, operands, layout.mesh.device_type)
+    # A tensor that was moved to the cpu keeps its mesh, and follows the cpu's autocast.
+    device = "cpu" if operands[0].is_cpu else layout.mesh.device_type
+    signature = _signature(call, operands, device)
     return _plans.get((make, more, layout, signature), make_plan)
 
 
