@@ -10,6 +10,9 @@ A key is `(form, kind, content)`, where `kind` is the value's type:
 | ITEMS   | a key for each item                                              |
 | MEMBERS | the same, as a frozenset                                         |
 | FIELDS  | `(label, key)` pairs                                             |
+
+The content of a large container or object is wrapped in `Parts`, so that the work of making, hashing
+and comparing a key grows with the number of distinct values, not of paths to them.
 """
 
 import contextlib
@@ -30,6 +33,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modestack._fingerprint.parts import shared
 from modestack._torch.global_state import (
     OPERATORS,
     describe_mesh,
@@ -49,6 +53,8 @@ VALUE, TEXT, TENSOR, ITEMS, MEMBERS, FIELDS = (
     "members",
     "fields",
 )
+_HAVE_PARTS = (ITEMS, MEMBERS, FIELDS)
+_SMALL = 32  # up to this many keys are quicker to hash and compare than to share
 TENSOR_FIELDS = (
     *("shape", "stride", "offset", "layout", "dtype", "device", "conj", "neg", "requires_grad"),
     "same as tensor",  # the number of an earlier tensor of the call, or None
@@ -111,7 +117,7 @@ class Keyer:
     object's own `==`, and refuses those that do not show their state.
     """
 
-    __slots__ = ("objects", "stated", "tensors", "wary")
+    __slots__ = ("known", "objects", "reaching", "stated", "tensors", "unshared", "wary")
 
     def __init__(self, wary: bool = False, stated: bool = True) -> None:
         self.wary = wary
@@ -119,6 +125,10 @@ class Keyer:
         # By id: the number of each, and the thing itself so that its id is not reused.
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         self.objects: dict[int, tuple[int, object]] = {}
+        # By id too: keys that would come out the same again, and what `_reaches_tensor` found.
+        self.known: dict[int, tuple[Key, int, object]] = {}
+        self.reaching: dict[int, tuple[bool, object]] = {}
+        self.unshared = 0  # how many keys so far are inside no `Parts`
 
     def key(self, value: Any) -> Key:
         kind = type(value)
@@ -128,11 +138,25 @@ class Keyer:
             return VALUE, kind, value
         if kind is float or kind is complex:  # -0.0 equals 0.0, and nan does not equal nan
             return TEXT, kind, repr(value)
+        if (known := self.known.get(id(value))) is not None:
+            self.unshared += known[1]
+            return known[0]
+        numbered, before = len(self.tensors) + len(self.objects), self.unshared
+        key: Key
         if kind is tuple or kind is list:
-            return ITEMS, kind, self.items(value)
-        if isinstance(value, Tensor):
+            key = ITEMS, kind, self.items(value)
+        elif isinstance(value, Tensor):
             return self._tensor(value)
-        return self._container(value) or self._special(value) or self._object(value)
+        else:
+            key = self._container(value) or self._special(value) or self._object(value)
+        size = self.unshared - before + len(key[2]) if key[0] in _HAVE_PARTS else 0
+        if size > _SMALL:
+            key, size = (key[0], key[1], shared(key[2])), 0
+        self.unshared = before + size
+        # A tensor or object has one key where it is first met, and another ever after.
+        if numbered == len(self.tensors) + len(self.objects):
+            self.known[id(value)] = key, size, value
+        return key
 
     def items(self, values: Iterable[Any]) -> tuple[Key, ...]:
         keys: list[Key] = []
@@ -264,13 +288,23 @@ class Keyer:
             raise Unkeyable(f"a {kind.__name__} is neither hashable nor a known container")
         if kind.__eq__ is object.__eq__ or kind.__hash__ is None:
             return self.state(value)
-        if _reaches_tensor(value) or (not self.stated and attributes(value)):
+        if self._reaches_tensor(value) or (not self.stated and attributes(value)):
             return self.state(value, by_identity=False)
         try:
             # As it is at this moment, in case the object is changed while we hold it.
             return VALUE, kind, _Held(_equal_copy(value), hash(value))
         except TypeError as error:
             raise Unkeyable(f"a {kind.__name__} cannot be hashed ({error})") from None
+
+    def _reaches_tensor(self, value: object) -> bool:
+        if id(value) not in self.reaching:
+            keyer = Keyer()
+            keyer.reaching, keyer.objects = self.reaching, {id(value): (0, value)}
+            for held in attributes(value).values():
+                with contextlib.suppress(Unkeyable):
+                    keyer.key(held)
+            self.reaching[id(value)] = bool(keyer.tensors), value
+        return self.reaching[id(value)][0]
 
     def state(self, value: Any, by_identity: bool = True) -> Key:
         """The object, and all that it holds now."""
@@ -341,14 +375,3 @@ def _globals_read(function: types.FunctionType) -> dict[str, Any]:
 def _is_imported(value: object, space: dict[str, Any]) -> bool:
     """Whether it is another module's function, which would lead through whole libraries."""
     return isinstance(value, types.FunctionType) and value.__globals__ is not space
-
-
-def _reaches_tensor(value: object) -> bool:
-    keyer = Keyer()
-    keyer.objects[id(value)] = 0, value
-    for held in attributes(value).values():
-        try:
-            keyer.key(held)
-        except Unkeyable:
-            continue
-    return bool(keyer.tensors)

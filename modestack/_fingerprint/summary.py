@@ -85,7 +85,7 @@ def changes(old: Fingerprint, new: Fingerprint) -> Iterator[list[str]]:
         yield ["arguments: ({}) → ({})".format(*names)]
     for label, key in after.items():
         if before.get(label, key) != key:
-            yield list(differences(before[label], key, label))
+            yield list(differences(before[label], key, label, set()))
     for name, a, b in zip(_SETTINGS, old._parts[2], new._parts[2], strict=True):
         if a != b:
             yield [f"{name}: {_setting(a)} → {_setting(b)}"]
@@ -95,7 +95,7 @@ def changes(old: Fingerprint, new: Fingerprint) -> Iterator[list[str]]:
         return
     for a, b in zip(was, now, strict=True):
         if a != b:
-            yield list(differences(a, b, f"mode {b[1].__name__}"))
+            yield list(differences(a, b, f"mode {b[1].__name__}", set()))
 
 
 def never_repeats(key: Fingerprint) -> str | None:

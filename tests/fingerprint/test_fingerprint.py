@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import pathlib
+import pickle
+import random
 import weakref
 from contextlib import contextmanager, nullcontext
 
@@ -172,6 +174,42 @@ def test_a_value_that_changes_and_keeps_its_hash_misses(passed):
     options.tiles[0] = 16
     assert cached(passed(options)) is not before
     assert cached(passed(equal)) is before
+
+
+DOUBLINGS = {
+    "list": lambda a: [a, a],
+    "dict": lambda a: {"left": a, "right": a},
+    "dataclass": lambda a: Batch((a, a)),
+    "partial": lambda a: functools.partial(max, a, a),
+    "hashable object": lambda a: ByName([a, a]),
+}
+
+
+@pytest.mark.timeout(60)  # there are 2**40 paths to the leaf, so following them never ends
+@pytest.mark.parametrize("name", DOUBLINGS)
+@pytest.mark.parametrize("leaf", [lambda n: -n, lambda n: torch.ones(n)], ids=["int", "tensor"])
+def test_shared_structure_is_keyed_compared_and_shown_once(name, leaf):
+    def build(n):
+        value = functools.reduce(lambda a, _: DOUBLINGS[name](a), range(40), leaf(n))
+        return [value, leaf(n)]
+
+    assert miss(lambda: [build(1)], lambda: [build(2)]).startswith("argument 0[")
+    key = ms.fingerprint(build(1))
+    assert len(repr(key)) < 100_000
+    if name == "list":
+        assert {key: "found"}[pickle.loads(pickle.dumps(key))] == "found"
+
+
+def test_which_containers_are_one_object_does_not_count():
+    def unshared(value):
+        return type(value)(map(unshared, value)) if isinstance(value, list | tuple) else value
+
+    choose = random.Random(0)
+    for _ in range(100):
+        pool = [1, torch.ones(1), torch.ones(1), torch.nn.ReLU()]
+        for _ in range(6):
+            pool.append(choose.choice([list, tuple])(choose.choices(pool, k=3)))
+        assert ms.fingerprint(pool) == ms.fingerprint(unshared(pool))
 
 
 def looped():
