@@ -13,6 +13,7 @@ from modestack._devices.numpy_arrays import from_ufunc, to_array
 from modestack._devices.resolve import is_accelerator
 from modestack._torch.cpu_only import called_by_cpu_only_module, pack_padded_sequence
 from modestack._torch.dynamo import is_dynamo_compiling
+from modestack._torch.trees import leaves
 
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -53,7 +54,16 @@ def _apply_to_data(
             return func(*args, **kwargs)
     if kwargs.get("copy") is False:
         return func(*args, **kwargs)
+    if torch.compiler.is_compiling() and device.type == "meta" and _is_python_data(args, kwargs):
+        # Asked for meta, these return a real tensor even to a tracer, which then refuses it.
+        return func(*args, **{**kwargs, "device": _CPU}).to(device)
     return apply_device(func, device, args, kwargs)
+
+
+def _is_python_data(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call is given no tensor and no device, and need not make a leaf."""
+    options = (kwargs.get("device"), kwargs.get("pin_memory"), kwargs.get("requires_grad"))
+    return options[0] is None and not any(options[1:]) and not leaves((args, kwargs))
 
 
 def _apply_to_normal(
