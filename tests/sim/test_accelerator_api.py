@@ -138,3 +138,14 @@ def test_memory_follows_a_resize_and_belongs_to_one_index(device):
     tensor = torch.empty(512, dtype=torch.uint8, device=indices[-1]).resize_(2048)
     expected[-1] += tensor.nbytes
     assert [torch.accelerator.memory_allocated(index) for index in indices] == expected
+
+
+def test_moving_a_model_keeps_its_parameters_and_their_ties(device):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    for place in (device, torch.device("cpu"), device):
+        model.to(place)(torch.ones(2, device=place)).sum().backward()
+        assert model[0].weight is model[1].weight is weight
+        assert weight.device == weight.grad.device == place
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        weight.data = torch.ones(2, 2, device="meta")

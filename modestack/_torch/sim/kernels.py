@@ -19,12 +19,13 @@ from modestack._torch.trees import leaves
 
 with private_names():
     from torch._C import (
+        DispatchKey,
         _dispatch_get_all_op_names,
         _dispatch_has_kernel_for_dispatch_key,
         _should_allow_numbers_as_tensors,
     )
 
-Op = Any  # an operator overload, such as aten.add.Tensor
+Op = Any  # An operator overload, such as aten.add.Tensor. torch's stubs lack most of its names.
 
 _libraries: list[torch.library.Library] = []  # a library's kernels last only as long as it does
 _cpu_generator_lock = threading.RLock()
@@ -42,7 +43,7 @@ _MAY_BE_ON_CPU = {
 class _HostCall:
     """One call's arguments on their way to the host, and its results on their way back."""
 
-    def __init__(self, op: Op, arguments: list[tuple[Any, Any]]) -> None:
+    def __init__(self, op: Op, arguments: list[tuple[torch.Argument, Any]]) -> None:
         self.op = op
         self.tensors = [t for _, value in arguments for t in leaves(value)]
         places = [t.device for t in self.tensors]
@@ -51,11 +52,11 @@ class _HostCall:
         self.originals: dict[int, Tensor] = {}  # by the id of the host view
         self.written: list[tuple[Tensor, Tensor]] = []
 
-    def lower(self, parameter: Any, value: Any) -> Any:
+    def to_host(self, parameter: torch.Argument, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [self.lower(parameter, item) for item in value]
+            return [self.to_host(parameter, item) for item in value]
         if isinstance(value, Tensor):
-            return self._lower_tensor(parameter, value)
+            return self._tensor_to_host(parameter, value)
         if isinstance(value, torch.device):
             return CPU
         if isinstance(value, torch.Generator) and not generator.is_sims(value):
@@ -70,7 +71,7 @@ class _HostCall:
             return torch.tensor(value, dtype=torch.result_type(self.tensors[0], value))
         return value
 
-    def _lower_tensor(self, parameter: Any, tensor: Tensor) -> Tensor:
+    def _tensor_to_host(self, parameter: torch.Argument, tensor: Tensor) -> Tensor:
         is_written = parameter.alias_info is not None and parameter.alias_info.is_write
         if tensor.device == self.device:
             host = memory.on_host(tensor)
@@ -86,9 +87,9 @@ class _HostCall:
             f"{self.device} and {tensor.device}! (argument {parameter.name} of {self.op})"
         )
 
-    def lift(self, result: Any) -> Any:
+    def to_device(self, result: Any) -> Any:
         if isinstance(result, list | tuple):
-            return type(result)(map(self.lift, result))
+            return type(result)(map(self.to_device, result))
         if not isinstance(result, Tensor):
             return result
         original = self.originals.get(id(result))
@@ -100,19 +101,19 @@ def _run_on_host(op: Op, *args: Any, **kwargs: Any) -> Any:
     named = {p.name: p for p in parameters}
     arguments = [*zip(parameters, args, strict=False), *((named[k], v) for k, v in kwargs.items())]
     call = _HostCall(op, arguments)
-    values = [call.lower(*argument) for argument in arguments]
+    values = [call.to_host(*argument) for argument in arguments]
     given = any(isinstance(value, torch.Generator) for value in values)
     with _sampling_on(call.device, torch.Tag.nondeterministic_seeded in op.tags and not given):
         result = op(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     for tensor, host in call.written:
         memory.follow(tensor, host)
-    return call.lift(result)
+    return call.to_device(result)
 
 
 @contextmanager
-def _sampling_on(device: torch.device, draws: bool) -> Iterator[None]:
+def _sampling_on(device: torch.device, is_random: bool) -> Iterator[None]:
     """Gives the cpu generator the device's state for a call: not every op takes `generator=`."""
-    if not draws:
+    if not is_random:
         yield
         return
     ours, cpu = runtime.default_generators[device.index], torch.default_generator
@@ -128,6 +129,7 @@ def _sampling_on(device: torch.device, draws: bool) -> Iterator[None]:
 
 
 def _rearrange(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """For an operator that reads no values: the cpu kernel can take the sim tensor itself."""
     return op.redispatch(CPU_KERNEL, *args, **kwargs)
 
 
@@ -169,18 +171,29 @@ def _is_pinned(op: Op, tensor: Tensor, device: torch.device | None = None) -> bo
     return "pinned" in vars(tensor.untyped_storage())
 
 
+def _can_swap_data(op: Op, tensor: Tensor, other: Tensor) -> bool:
+    """`x.data = y` moves between the cpu and CUDA, as `Module.to` needs. torch's list lacks sim."""
+    if all(t.device.type in ("cpu", "sim") and t.layout == torch.strided for t in (tensor, other)):
+        return True
+    return bool(op._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, other))
+
+
 def _gates(input_gates: Tensor, hidden_gates: Tensor, *biases: Tensor | None) -> list[Tensor]:
     pairs = zip((input_gates, hidden_gates), (*biases, None, None), strict=False)
     return [gates if bias is None else gates + bias for gates, bias in pairs]
 
 
-def _lstm_cell(op: Op, ig: Tensor, hg: Tensor, cell: Tensor, *biases: Tensor | None) -> Any:
+def _lstm_cell(
+    op: Op, ig: Tensor, hg: Tensor, cell: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     keep, forget, new, show = torch.add(*_gates(ig, hg, *biases)).chunk(4, 1)
     cell = forget.sigmoid() * cell + keep.sigmoid() * new.tanh()
     return show.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
-def _gru_cell(op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | None) -> Any:
+def _gru_cell(
+    op: Op, ig: Tensor, hg: Tensor, hidden: Tensor, *biases: Tensor | None
+) -> tuple[Tensor, Tensor]:
     (reset, update, new), (h_reset, h_update, h_new) = (
         gates.chunk(3, 1) for gates in _gates(ig, hg, *biases)
     )
@@ -199,6 +212,7 @@ def _kernel(body: Callable[..., Any], op: Op, /, *args: Any, **kwargs: Any) -> A
 
 @skip_frame
 def _composite(body: Callable[..., Any], op: Op, /, *args: Any) -> Any:
+    """For a body that only calls other operators, which autograd must see."""
     with torch._C.DisableTorchFunction():
         return body(op, *args)
 
@@ -234,9 +248,10 @@ def register() -> None:
         (aten._pin_memory.default, "CPU", _kernel, _pin),
         (aten.is_pinned.default, "CPU", _kernel, _is_pinned),
     ]
-    # torch's recurrent layers count on these two for any accelerator, and the cpu has neither.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         table += [
+            (aten._has_compatible_shallow_copy_type.default, key, _composite, _can_swap_data),
+            # torch's recurrent layers count on these two for any accelerator. The cpu has neither.
             (aten._thnn_fused_lstm_cell.default, key, _composite, _lstm_cell),
             (aten._thnn_fused_gru_cell.default, key, _composite, _gru_cell),
         ]
