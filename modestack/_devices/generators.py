@@ -1,4 +1,4 @@
-"""Calls with a `generator=` that lives elsewhere: draw where it lives, then deliver.
+"""Calls with a `generator=` that lives elsewhere: sample where it lives, then move the result.
 
 torch refuses such a call, so these rules change no call that works without them.
 """
@@ -18,19 +18,19 @@ Kwargs = dict[str, Any]
 
 
 def refuses(device: torch.device, generator: torch.Generator) -> bool:
-    """torch compares types only, and draws nothing for meta."""
+    """torch compares types only, and samples nothing for meta."""
     return device.type != generator.device.type and device.type != "meta"
 
 
 def sample_new(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
     """For a function that takes `device=`, and whose result is due on `device`."""
-    drawn = func(*args, **{**kwargs, "device": kwargs["generator"].device})
-    if drawn.requires_grad:  # a factory's result is a leaf
-        return drawn.detach().to(device).requires_grad_()
-    return drawn.to(device)
+    samples = func(*args, **{**kwargs, "device": kwargs["generator"].device})
+    if samples.requires_grad:  # a factory's result is a leaf
+        return samples.detach().to(device).requires_grad_()
+    return samples.to(device)
 
 
-def _stranded(args: Args, kwargs: Kwargs) -> tuple[torch.device, Tensor] | None:
+def _find_refusal(args: Args, kwargs: Kwargs) -> tuple[torch.device, Tensor] | None:
     """The generator's device and the first tensor that would refuse it, if there is one."""
     generator = kwargs.get("generator", args[-1] if len(args) > 1 else None)  # it always comes last
     if generator is None or not isinstance(generator, torch.Generator):
@@ -43,16 +43,18 @@ def _stranded(args: Args, kwargs: Kwargs) -> tuple[torch.device, Tensor] | None:
 
 
 def _call_on(
-    home: torch.device, func: Function, args: Args, kwargs: Kwargs, unread: int | str | None
+    source: torch.device, func: Function, args: Args, kwargs: Kwargs, unread: int | str | None
 ) -> Any:
-    """Calls `func` with its tensors on `home`. The argument `unread` needs no values there."""
+    """Calls `func` with its tensors on `source`. The argument `unread` needs no values there."""
 
     def move(key: int | str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if key == unread:  # the same strides, because they decide which number lands where
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=home)
-        return value.to(home)
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device=source
+            )
+        return value.to(source)
 
     moved = [move(index, value) for index, value in enumerate(args)]
     return func(*moved, **{name: move(name, value) for name, value in kwargs.items()})
@@ -60,31 +62,31 @@ def _call_on(
 
 def sample(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
     """For a function whose result lives with its tensors, or in `out`."""
-    stranded = _stranded(args, kwargs)
-    if stranded is None:
+    refusal = _find_refusal(args, kwargs)
+    if refusal is None:
         return func(*args, **kwargs)
-    home, tensor = stranded
+    source, tensor = refusal
     out = kwargs.get("out")
-    drawn = _call_on(home, func, args, kwargs, unread="out")
-    return drawn.to(tensor.device) if out is None else out.resize_(drawn.shape).copy_(drawn)
+    samples = _call_on(source, func, args, kwargs, unread="out")
+    return samples.to(tensor.device) if out is None else out.resize_(samples.shape).copy_(samples)
 
 
 def _sample_like(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
-    stranded = _stranded(args, kwargs)
-    if stranded is None:
+    refusal = _find_refusal(args, kwargs)
+    if refusal is None:
         return func(*args, **kwargs)
-    return sample_new(func, stranded[1].device, args, kwargs)
+    return sample_new(func, refusal[1].device, args, kwargs)
 
 
 def _fill(func: Function, device: torch.device, args: Args, kwargs: Kwargs) -> Any:
-    stranded = _stranded(args, kwargs)
-    if stranded is None:
+    refusal = _find_refusal(args, kwargs)
+    if refusal is None:
         return func(*args, **kwargs)
     target = args[0] if args else kwargs["tensor" if "tensor" in kwargs else "input"]
     unread = None if func is torch.rrelu_ else 0 if args else "tensor"
-    drawn = _call_on(stranded[0], func, args, kwargs, unread)
+    samples = _call_on(refusal[0], func, args, kwargs, unread)
     with torch.set_grad_enabled(torch.is_grad_enabled() and func not in _INITIALISERS):
-        return target.copy_(drawn)
+        return target.copy_(samples)
 
 
 # These reach a mode themselves, and hide the fill inside them. The others do not.

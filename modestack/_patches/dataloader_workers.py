@@ -12,10 +12,11 @@ from modestack._torch.function_modes import entries
 
 def _return_to_cpu() -> None:
     if not any(isinstance(entry, DeviceMode) for entry in entries()):
-        return  # a default of torch's own is none of our business
+        return  # A default that torch's own setter made keeps torch's behaviour.
     if is_accelerator(get_default_device()):
         set_default_device("cpu")
-    if is_accelerator(get_default_device()):  # a scope of the parent's, which never ends here
+    # If that changed nothing, the parent forked inside a scope, which never ends here.
+    if is_accelerator(get_default_device()):
         device("cpu").__enter__()
 
 

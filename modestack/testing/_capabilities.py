@@ -102,9 +102,9 @@ def admit(names: Iterable[str], device_type: str | None = None) -> None:
 
 def _suggestion(name: str) -> str:
     known = known_names()
-    spellings = {full.rpartition(".")[2]: full for full in known} | {full: full for full in known}
-    if close := difflib.get_close_matches(name.lower(), spellings, n=1):
-        return f"Did you mean {spellings[close[0]]!r}?"
+    full_names = {full.rpartition(".")[2]: full for full in known} | {full: full for full in known}
+    if close := difflib.get_close_matches(name.lower(), full_names, n=1):
+        return f"Did you mean {full_names[close[0]]!r}?"
     return f"The known ones are {', '.join(known)}."
 
 

@@ -75,7 +75,7 @@ def _refusal(case: unittest.TestCase) -> Exception | None:
 
 
 class _AllRefused:
-    """Stands in for `__unittest_skip__`, which unittest reads before it calls `setUpClass`."""
+    """Replaces `__unittest_skip__`, which unittest reads before it calls `setUpClass`."""
 
     def __init__(self, already_skipped: bool) -> None:
         self.already_skipped = already_skipped

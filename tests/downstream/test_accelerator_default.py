@@ -18,6 +18,7 @@ CONFIGS = {
     "GPT2LMHeadModel": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "LlamaForCausalLM": {"intermediate_size": 32},
     "T5ForConditionalGeneration": {
+        "d_ff": 32,
         "num_decoder_layers": 2,
         "dropout_rate": 0.0,
         "decoder_start_token_id": 0,
@@ -27,7 +28,7 @@ CONFIGS = {
 
 @pytest.fixture(params=["plain", "installed"])
 def as_on_cpu(request, ms_device):
-    """Checks `run()` under the default against plain torch, and returns the first's result."""
+    """Checks that `run()` gives plain torch's values under the default, and returns them."""
     if ms_device.type == "cpu":
         pytest.skip("needs an accelerator")
 
@@ -43,11 +44,6 @@ def as_on_cpu(request, ms_device):
         return actual
 
     return check
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    return pytest.importorskip("transformers")
 
 
 @pytest.fixture(params=CONFIGS)
@@ -129,7 +125,7 @@ def test_peft_saves_and_loads_an_adapter(load, as_on_cpu, ms_device, tmp_path):
     assert as_on_cpu(run)[0].device == ms_device
 
 
-def test_safetensors_loads_to_the_device_that_it_is_told(as_on_cpu, tmp_path):
+def test_safetensors_loads_to_the_device_that_it_is_told(as_on_cpu, ms_device, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     path = tmp_path / "weights.safetensors"
 
@@ -140,10 +136,15 @@ def test_safetensors_loads_to_the_device_that_it_is_told(as_on_cpu, tmp_path):
             "c": torch.ones(0),
         }
         safetensors.save_file(saved, path)
-        return safetensors.load_file(path), safetensors.load(safetensors.save(saved))
+        device = str(torch.get_default_device())
+        with safetensors.safe_open(path, "pt", device=device) as file:
+            row = file.get_slice("a")[1:]
+        from_bytes = safetensors.load(safetensors.save(saved))
+        return safetensors.load_file(path), safetensors.load_file(path, device), row, from_bytes
 
-    from_file, _ = as_on_cpu(run)
-    assert all(tensor.is_cpu for tensor in from_file.values())  # Its `device` defaults to "cpu".
+    unnamed, named, row, _ = as_on_cpu(run)
+    assert all(tensor.is_cpu for tensor in unnamed.values())  # Its `device` defaults to "cpu".
+    assert {tensor.device for tensor in (row, *named.values())} == {ms_device}
 
 
 @pytest.mark.parametrize("options", [{}, {"use_karras_sigmas": True}], ids=["linear", "karras"])
@@ -187,7 +188,7 @@ class Pictures(torch.utils.data.Dataset):
         return self.transform(Image.fromarray(pixels)), index
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", "spawn", None])
 def test_torchvision_transforms_in_workers_and_without(start, as_on_cpu):
     v2 = pytest.importorskip("torchvision.transforms.v2")
 

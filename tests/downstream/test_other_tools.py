@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import modestack as ms
 from modestack.modes import CheckFinite, DefaultDtype, MetaInit, Record, SkipInit
 
-pytestmark = pytest.mark.usefixtures("installed_or_not")
+pytestmark = pytest.mark.usefixtures("either")
 
 
 class Double(ms.Mode):
@@ -213,6 +213,7 @@ def test_a_model_that_keeps_a_scope_of_ours_can_be_copied():
 
 
 @pytest.mark.ranks(2, timeout=120)
+@pytest.mark.requires_capability("distributed.fsdp2")
 @pytest.mark.parametrize("meta", [lambda: ms.device("meta"), MetaInit], ids=["device", "MetaInit"])
 @pytest.mark.parametrize("inside", [False, True], ids=["sharded outside", "sharded inside"])
 def test_fsdp2_from_meta(ms_mesh, meta, inside):
@@ -220,7 +221,8 @@ def test_fsdp2_from_meta(ms_mesh, meta, inside):
     from torch.distributed.tensor import distribute_tensor
 
     torch.manual_seed(0)
-    saved, x = network(), torch.randn(5, 3)
+    device = ms_mesh.device_type
+    saved, x = network().to(device), torch.randn(5, 3, device=device)
 
     def shard():
         for part in (model[0], model):
@@ -230,10 +232,10 @@ def test_fsdp2_from_meta(ms_mesh, meta, inside):
         model = network()
         if inside:
             shard()
-    with ours():
+    with ours(device):
         if not inside:
             shard()
-        model.to_empty(device="cpu")
+        model.to_empty(device=device)
         state = saved.state_dict()
         for name, parameter in model.named_parameters():
             state[name] = distribute_tensor(state[name], ms_mesh, parameter.placements)

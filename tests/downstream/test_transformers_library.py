@@ -16,13 +16,6 @@ TOKENS = torch.tensor([[5, 17, 3, 42, 8, 11]])
 ARCHITECTURES = ["GPT2LMHeadModel", "BertForMaskedLM", "LlamaForCausalLM"]
 
 
-@pytest.fixture(scope="module")
-def transformers():
-    import transformers  # takes seconds, which collecting the quick tests should not pay
-
-    return transformers
-
-
 def build(transformers, architecture):
     cls = getattr(transformers, architecture)
     sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -68,19 +61,19 @@ class Amplify(ms.Mode):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_gradient_checkpointing_changes_no_gradient_under_a_mode(
-    transformers, architecture, reentrant, backward_inside
+    transformers, architecture, reentrant, backward_inside, ms_device
 ):
     def gradients(model, *modes):
         torch.manual_seed(0)
-        with ms.device("cpu"), ms.use(*modes):
-            loss = model(TOKENS, labels=TOKENS, use_cache=False).loss
+        with ms.device(ms_device), ms.use(*modes):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
             if backward_inside:
                 loss.backward()
         if not backward_inside:
             loss.backward()
         return {name: p.grad for name, p in model.named_parameters()}
 
-    plain = build(transformers, architecture).train()
+    plain, tokens = build(transformers, architecture).train().to(ms_device), TOKENS.to(ms_device)
     checkpointed, untouched = copy.deepcopy(plain), copy.deepcopy(plain)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     expected = gradients(plain, Amplify())
@@ -92,7 +85,7 @@ def test_gradient_checkpointing_changes_no_gradient_under_a_mode(
 @pytest.mark.parametrize("mode", [MetaInit, SkipInit])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_building_without_weights_then_loading_gives_the_same_logits(
-    transformers, architecture, mode, installed_or_not
+    transformers, architecture, mode, either
 ):
     saved = build(transformers, architecture).eval()
     state = torch.get_rng_state()

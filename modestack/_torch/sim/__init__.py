@@ -30,6 +30,7 @@ def slot_holder() -> str | None:
 
 
 def enable() -> None:
+    """Registers sim, and fills in each part that torch lacks for a backend written in Python."""
     _setup_privateuseone_for_python_backend("sim", runtime, device_guard=backward.Guard())
     backward.take_over_engine()
     runtime.take_over_accelerator()

@@ -13,7 +13,7 @@ _live: "weakref.WeakValueDictionary[int, SimGenerator]" = weakref.WeakValueDicti
 
 class SimGenerator(torch.Generator):
     # DTensor takes an accelerator's random state to be a (seed, offset) pair, as CUDA's is, and
-    # moves the offset for each shard. Once it does, we reseed from such a pair for every draw.
+    # moves the offset for each shard. Once it does, we reseed from such a pair for every call.
     counter: tuple[int, int] | None = None
     index: int | None
 

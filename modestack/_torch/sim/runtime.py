@@ -25,7 +25,7 @@ with private_names():
 _COUNT = 2
 _owner = os.getpid()
 _current = threading.local()
-_initialized = True  # or `checkpoint` would not replay the random state
+_initialized = True  # `checkpoint` replays the random state only of a module that says this.
 
 Where = torch.device | str | int | None
 

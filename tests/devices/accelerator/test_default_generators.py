@@ -1,4 +1,4 @@
-"""A generator draws where it lives, and the numbers are delivered."""
+"""A generator samples where it lives, and the numbers are then moved."""
 
 import pytest
 import torch

@@ -72,3 +72,9 @@ if __name__ == "__main__":
     torch.multiprocessing.spawn(rank, args=(torch.arange(2),))
 """)
     assert python("script.py").split() == [ms_device.type, "cpu", "3", "cpu", "3"]
+
+
+def test_run_turns_sim_on_when_it_is_named(python, ms_device, tmp_path):
+    (tmp_path / "script.py").write_text("import torch; print(torch.ones(1).device)")
+    output = python("-m", "modestack", "run", "--device", ms_device.type, "script.py")
+    assert output.split() == [f"{ms_device.type}:0"]
