@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -42,6 +43,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         self._device = ms.device(_own_device(mesh.device_type))
         keep_ranks_in_order()
 
+    @override
     def __enter__(self) -> on_mesh:
         self._device.__enter__()
         try:
@@ -51,6 +53,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
             raise
         return self
 
+    @override
     def __exit__(self, *exception: Any) -> None:
         try:
             super().__exit__(*exception)
@@ -58,9 +61,11 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
             self._device.__exit__(*exception)
         self._hook_last_functions()
 
+    @override
     def __repr__(self) -> str:
         return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict})"
 
+    @override
     def cache_key(self) -> Any:
         return self.mesh, self.check, self.strict
 

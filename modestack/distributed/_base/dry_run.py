@@ -40,6 +40,7 @@ def run_on_meta(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 
 def run_on_zeros(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def zeros(tensor: Tensor) -> Tensor:
+        # Some kernels accept or refuse a tensor by its strides, so the zeros keep them.
         size = _on_meta(tensor).untyped_storage().nbytes() // tensor.itemsize
         memory = torch.zeros(size, dtype=tensor.dtype, device=tensor.device)
         return memory.as_strided(tensor.shape, tensor.stride())

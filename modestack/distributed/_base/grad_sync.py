@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 
@@ -131,24 +132,29 @@ _batches: WeakValueDictionary[int, _Batch] = WeakValueDictionary()
 
 class _Deposit(autograd.Function):
     @staticmethod
+    @override
     def forward(ctx: Any, use: _Use, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.use = use
         return tensors
 
     @staticmethod
+    @override
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         use, backward = ctx.use, autograd.current_backward()
+        # Passes may nest, as in a reentrant checkpoint, so each has a batch of its own.
         batch = _batches.setdefault(backward, _Batch()) if use.deferred else _Batch()
         batch.add(use, grads)
         if not use.deferred:
             return None, *batch.take(use)
         use.batches[backward] = batch
+        # `_Collect` runs even though it is given nothing, and hands on the sums.
         return (None,) * (1 + len(grads))
 
 
 class _Collect(_Deposit):
     @staticmethod
+    @override
     def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.use.batches.pop(autograd.current_backward()).take(ctx.use)
 
@@ -157,6 +163,7 @@ class _Sum(autograd.Function):
     """Sums tensors of one dtype over the ranks, in one message for each group."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, groups: Groups, *terms: Tensor) -> tuple[Tensor, ...]:
         ctx.groups = groups
         flat = torch.cat([term.reshape(-1) for term in terms])
@@ -168,5 +175,6 @@ class _Sum(autograd.Function):
         )
 
     @staticmethod
+    @override
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *replicated(ctx.groups, *grads)

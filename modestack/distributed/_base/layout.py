@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
@@ -252,12 +253,14 @@ def as_regular(tensor: Tensor) -> Tensor:
 
 class _ToLocal(autograd.Function):
     @staticmethod
+    @override
     def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout.simple
         ctx.was_regular = not isinstance(tensor, DTensor)
         return layout.unwrap(tensor)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # A missing gradient arrives as zeros: it may be missing on this rank alone.
         grad = from_local(grad, ctx.layout)
@@ -266,11 +269,13 @@ class _ToLocal(autograd.Function):
 
 class _FromLocal(autograd.Function):
     @staticmethod
+    @override
     def forward(ctx: Any, local: Tensor, layout: Layout) -> DTensor:
         ctx.set_materialize_grads(False)
         ctx.layout = layout.simple
         return layout.wrap(local.detach())
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else to_local(grad, ctx.layout), None

@@ -53,6 +53,7 @@ class BackwardHooks:
     def hook_nodes(self, tensors: Iterable[Tensor], first_node: int) -> None:
         """Hooks the nodes behind `tensors` that were made since number `first_node`."""
         pending = [tensor.grad_fn for tensor in tensors]
+        # The walk stops at older nodes, which were hooked when they were made.
         new = range(first_node, autograd.next_node_number())
         seen = set()
         while pending:
@@ -60,6 +61,7 @@ class BackwardHooks:
             if node is not None and node not in seen and autograd.node_number(node) in new:
                 seen.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
+                # Our own functions work on local tensors, and need no fallback.
                 if not _written_in(node).startswith("modestack."):
                     self._hook(node)
 
@@ -80,6 +82,7 @@ class BackwardHooks:
                 continue
             module = _written_in(node)
             is_users = module and not module.startswith(("torch.", "modestack."))
+            # The same result may be passed to many calls, and its node is hooked once.
             if is_users and BackwardHooks not in node.metadata:
                 node.metadata[BackwardHooks] = True
                 self._hook(node)

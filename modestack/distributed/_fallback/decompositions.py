@@ -13,7 +13,7 @@ aten = torch.ops.aten
 Dims = int | list[int] | None
 
 
-def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     """DTensor averages the ranks' means, which is wrong when the shards differ in size."""
     dtype = dtype or x.dtype
     total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))
@@ -57,7 +57,7 @@ def _equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and not _any(x != y)
 
 
-def _norms(tensors: list[Tensor], ord: float = 2, dtype: Any = None) -> list[Tensor]:
+def _norms(tensors: list[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     return [torch.linalg.vector_norm(x, ord, dtype=dtype) for x in tensors]
 
 

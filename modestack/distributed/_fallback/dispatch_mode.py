@@ -8,11 +8,12 @@ No result is left `Partial`.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -77,9 +78,10 @@ class FallbackMode(TorchDispatchMode):
         self.strict = strict
         self.attempting = attempting
 
+    @override
     @compiler_disable
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         op, kwargs = operators.describe(func), kwargs or {}
         distributed = leaves((args, kwargs), DTensor) if types else []
@@ -95,16 +97,20 @@ class FallbackMode(TorchDispatchMode):
             return func(*args, **kwargs)  # DTensor skips the first, and mostly refuses the second
         if op.name in _BY_ADDRESS:
             raise NotImplementedError(f"on_mesh cannot run {func}: a DTensor has no one storage")
+        # An operator such as `unsqueeze_` changes the wrapper's own shape, which a write to the
+        # local tensor would not. So take the view, and give the wrapper its geometry.
         if op.changes_geometry and not op.name.startswith("resize"):
             view = getattr(torch.ops.aten, op.name.removesuffix("_"))
             become(args[0], self._inside(view, args, kwargs, self.attempting))
             return args[0]
+        # DTensors from outside the block may still await a reduction. One that is written must stay
+        # the same object, so only the others are replaced.
         if any(map(has_partials, specs)) and not op.is_view:
             targets = set(map(id, written_by(op, args, kwargs)))
             args, kwargs = replaced((args, kwargs), lambda t: t if id(t) in targets else reduced(t))
         return self._dispatch_op(op, args, kwargs, mesh)
 
-    def _regular(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _regular(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # A generator of the caller's own is the way to ask for numbers that differ by rank.
         if draws(op, args, kwargs) and op.argument("generator", args, kwargs) is None:
             like = leaves(args)
@@ -114,7 +120,7 @@ class FallbackMode(TorchDispatchMode):
         return op.op(*args, **kwargs)
 
     def _dispatch_op(
-        self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
         if all(map(is_replicated_spec, specs)):
@@ -127,10 +133,12 @@ class FallbackMode(TorchDispatchMode):
         plan = plan_for(op, args, kwargs, mesh)
         if plan is None:
             return self._without_plan(op, args, kwargs, mesh)
+        # A decomposition that gathers on the way is no better than gathering once.
         if self.attempting and any(map(_grows, specs, plan.inputs)):
             raise _WouldGather
         if op.name in _BUILT_ON_SUMS and _keeps_no_shard(specs, plan.inputs):
             return self._without_plan(op, args, kwargs, mesh)
+        # DTensor would view a redistributed copy, and so lose any write to the view.
         if op.is_view and plan.inputs[0].placements != specs[0].placements:
             return self._dispatch_op(
                 op, (gathered_copy(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh
@@ -138,9 +146,10 @@ class FallbackMode(TorchDispatchMode):
         return execute(plan, op, args, kwargs, mesh)
 
     def _without_plan(
-        self, op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
+        # Gathering a single number costs no more than reducing it, and deserves no warning.
         costly = any(not is_replicated_spec(spec) and spec.shape.numel() > 1 for spec in specs)
         expected = checked(op, args, kwargs)
         # An attempt that is given up must have changed nothing.
@@ -159,7 +168,7 @@ class FallbackMode(TorchDispatchMode):
             return self._dispatch_op(op, (gathered_copy(args[0], target), *args[1:]), kwargs, mesh)
         return execute(gathering(specs), op, args, kwargs, mesh)
 
-    def _inside(self, func: Any, args: Any, kwargs: dict[str, Any], attempting: bool) -> Any:
+    def _inside(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], attempting: bool) -> Any:
         """Runs `func` under this mode again, since torch pops a mode while that handles one."""
         with (
             only_fallback(FallbackMode(self.mesh, self.strict, attempting)),
@@ -181,14 +190,14 @@ def announce_gather(what: str, strict: bool) -> None:
     warn(f"{problem}, so it gathers the operands on every rank", GatherWarning)
 
 
-def _can_stand_for(results: Any, expected: Any, operands: list[Tensor]) -> bool:
+def _can_stand_for(results: object, expected: object, operands: list[Tensor]) -> bool:
     """Decompositions are written for a compiler, which fixes dtypes and aliasing afterwards."""
     memory = {local_of(tensor).untyped_storage() for tensor in operands}
-    results, expected = leaves(results), leaves(expected)
-    return len(results) == len(expected) > 0 and all(
+    found, wanted = leaves(results), leaves(expected)
+    return len(found) == len(wanted) > 0 and all(
         (result.shape, result.dtype) == (like.shape, like.dtype)
         and local_of(result).untyped_storage() not in memory
-        for result, like in zip(results, expected, strict=True)
+        for result, like in zip(found, wanted, strict=True)
     )
 
 
@@ -227,10 +236,11 @@ def _keeps_no_shard(specs: list[dtensor.Spec], wanted: list[dtensor.Spec]) -> bo
 
 
 def _least_gathered(
-    op: Operator, args: Any, kwargs: dict[str, Any], mesh: DeviceMesh
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
 ) -> dtensor.Spec:
     """Placements under which a view is possible. Flattening an image keeps a batch sharded."""
     spec = dtensor.spec_of(args[0])
+    # Planning reads only the spec, so the dummy's local tensor need not match it.
     for dim in reversed(range(mesh.ndim)):
         placements = [Replicate() if i == dim else p for i, p in enumerate(spec.placements)]
         target = placed(spec, placements)

@@ -35,6 +35,8 @@ def execute(
     ]
     results = _run(plan, op, args, kwargs, mesh, local_tensors)
 
+    # A written operand may have been moved to run the operator, and then the write went to a copy.
+    # It is moved back, and the caller gets its own tensor as the result.
     targets = {id(tensor) for tensor in written_by(op, args, kwargs)}
     owners = {}
     for tensor, spec, wanted, local in zip(tensors, specs, plan.inputs, local_tensors, strict=True):
@@ -56,6 +58,7 @@ def execute(
             return dtensor.wrap(result, spec_on(mesh, result))
         return _wrap(result, spec, op)
 
+    # Gathered operands give replicated results, whose shapes may depend on the values.
     if plan.outputs is None:
         return replaced(results, lambda result: finish(result, None))
     if isinstance(results, (list, tuple)):
@@ -72,6 +75,7 @@ def _run(
     local_tensors: list[Tensor],
 ) -> Any:
     remaining = iter(local_tensors)
+    # Some rules change other arguments too, as `view` needs this rank's own shape.
     func, template = plan.rewritten or (op.op, args)
     local_args = replaced(template, lambda _: next(remaining), Spec if plan.rewritten else Tensor)
     local_kwargs = replaced(kwargs, lambda _: next(remaining))

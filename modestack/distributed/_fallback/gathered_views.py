@@ -83,6 +83,8 @@ def pass_on(written: Tensor) -> None:
     if has_gathered_copy(written):
         storage = local_of(written).untyped_storage()
         _refresh_copies(storage)
+        # A view of a gathered copy may have been gathered in its turn, so the write goes up the
+        # chain, and at each step down to the source's other copies.
         while link := _links.get(storage):
             link.source.copy_(move(link.copy_in(storage), link.spec, link.source_spec))
             came_from, storage = storage, link.source.untyped_storage()
@@ -95,6 +97,7 @@ def _link(storage: UntypedStorage, link: _Link) -> None:
 
 
 def _refresh_copies(source: UntypedStorage, but: UntypedStorage | None = None) -> None:
+    # The live copies are linked afresh, so that the numbers of freed ones do not pile up.
     copies = _copies.pop(source, None)
     for storage in copies.in_use() if copies else ():
         link = _links[storage]

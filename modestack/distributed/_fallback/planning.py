@@ -45,12 +45,12 @@ def checked(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _remembered(
-    find: Callable[[], _T], scope: Any, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    find: Callable[[], _T], scope: int | None, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> _T:
     # An optimizer's scalars change on every step, and cannot change these operators' plans.
     by_type = op.is_pointwise or op.name.startswith(FOR_EACH)
 
-    def key_of(value: Any) -> Any:
+    def key_of(value: object) -> object:
         if isinstance(value, DTensor):
             return dtensor.spec_of(value)
         if isinstance(value, (list, tuple)):
@@ -100,6 +100,8 @@ def _elementwise(
     leaders = [spec_on(mesh, tensor) for tensor in written_by(op, args, kwargs)]
     if any(spec.shape != shape for spec in leaders) or results[0].layout != torch.strided:
         return None  # `out=` would have to be resized, or the result cannot be sharded
+    # Later assignments win, so going in reverse lets the first leader decide. A dim that is
+    # broadcast has size 1 in the operand, and says nothing of how to divide the result.
     leaders = leaders or sorted(specs, key=lambda spec: -spec.shape.numel())
     placements: list[Placement] = [Replicate()] * mesh.ndim
     for spec in reversed(leaders):
@@ -172,6 +174,7 @@ def _with_positive_dims(
         return args, kwargs
     for name in ("dim", "dims", "dim0", "dim1", "dim2"):
         dims = op.argument(name, args, kwargs)
+        # For a reduction, which is what has `keepdim`, an empty list means every dim.
         if dims == [] and op.argument("keepdim", args, kwargs) is not None:
             dims = list(range(ndim))
         if dims is not None:

@@ -4,7 +4,7 @@ Nothing is remembered between draws: each one starts from the generators' states
 reseeding works at any time, and a checkpoint that restores those states redraws the same numbers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -38,7 +38,7 @@ _DRAW_INSIDE = {
 
 
 @lru_cache(maxsize=4096)
-def may_draw(func: Any) -> bool:
+def may_draw(func: Callable[..., object]) -> bool:
     """Whether a torch function can draw random numbers."""
     if is_higher_order(func):  # No mode sees the calls in its body.
         return True
@@ -77,6 +77,7 @@ def common_stream(
         yield
         return
 
+    # Replicas share `high` and their place among the shards, so they draw alike.
     reseed(_mixed(high, 0, *(mesh.get_local_rank(dim) for dim in sharded)))
     try:
         yield
@@ -89,7 +90,7 @@ def _mixed(*numbers: int) -> int:
     return digest(torch.tensor(numbers, device="cpu"))
 
 
-def _accessors(device: torch.device, generator: torch.Generator | None) -> tuple[Any, Any]:
+def _accessors(device: torch.device, generator: torch.Generator | None) -> tuple[Callable[[], torch.Tensor], Callable[[int], object]]:
     """Functions that read the state of, and seed, the generator that a draw will use."""
     if generator is not None or device.type == "cpu":
         generator = generator or torch.default_generator

@@ -45,6 +45,7 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     local, weight, bias = _cast(parts, stencil.dtype)
     if halo_conv is None or _has_subclass(weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
+    # Only the last sharded dim is convolved without a window. Any before it get theirs first.
     others = stencil.cuts[:-1]
     return stencil.crop(halo_conv.convolve(stencil.window(local, others), weight, bias), others)
 
@@ -88,6 +89,7 @@ def _plan(
     stencil = Stencil.after_dry_run(call, layout, shape, fields)
     if stencil is None or channels in layout.sharded_dims:
         return None
+    # With an even kernel, "same" pads one side more, which `torch.convolution` cannot express.
     lopsided = named == "same" and any(extent % 2 == 0 for extent in extents)
     if transposed or lopsided or channels == 0:
         return stencil, None

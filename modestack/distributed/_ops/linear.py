@@ -1,5 +1,6 @@
 """A matrix applied to the last dim of a tensor that is sharded along others."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Linear(MeshMode):
         return _apply(torch.matmul, call["input"], call["other"])
 
 
-def _apply(func: Any, x: Tensor, matrix: Tensor, *rest: Tensor | None) -> DTensor | Any:
+def _apply(func: Callable[..., Tensor], x: Tensor, matrix: Tensor, *rest: Tensor | None) -> DTensor | Any:
     layout = simple_layout(x)
     if layout is None or x.ndim == 0 or layout.mesh_dims(x.ndim - 1):
         return NotImplemented

@@ -92,6 +92,7 @@ def _over_classes(
         count = kept if weight is None else weight.detach()[labels.where(kept, 0).long()] * kept
     else:
         count = torch.ones_like(losses)
+    # Ranks hold different numbers of labels, so the mean of their means would be wrong.
     terms = torch.stack([loss_sum, count.sum(dtype=loss_sum.dtype)])
     loss_sum, count = summed(layout.all_groups, terms)
     result = loss_sum / count if reduction == "mean" else loss_sum.clone()

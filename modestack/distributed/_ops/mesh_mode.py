@@ -2,12 +2,13 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
+from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -88,6 +89,7 @@ class MeshMode(ms.Mode):
             self._untracked.clear()
             self._backward.hook_functions(results)
 
+    @override
     @compiler_disable
     def fallback(self, call: ms.Call) -> Any:
         if call.func in _METADATA:
@@ -268,7 +270,7 @@ def _name(func: Callable[..., Any]) -> str:
     return getattr(func, "__name__", "").partition(".")[0]
 
 
-def _written(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _written(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     name = _name(func)
     if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return leaves(args[:1])

@@ -64,6 +64,7 @@ class Norms(MeshMode):
             total = shared_sum(layout.groups(*range(1, x.ndim)), terms.sum(2))
             return total.repeat_interleave(size, 1)[:, channels.start : channels.stop]
 
+        # The group's variance is its members' own, plus that of their means about the centre.
         center = over_group(mean)
         variance = over_group(variance + (mean - center).square())
         affine = _per_channel(layout, weight, bias)
@@ -104,6 +105,8 @@ class Norms(MeshMode):
             return refuse(call)
         local = to_local(x, layout)
         affine = _per_channel(layout, weight, bias)
+        # In eval mode the statistics are copied, since a later training step updates them in place
+        # and backward must see them as they were.
         if not from_input:
             mean, variance = (
                 t.detach().to(_wide(t), copy=True) for t in _per_channel(layout, *running)
@@ -112,6 +115,7 @@ class Norms(MeshMode):
         mean, variance = _moments(local, dims, layout.groups(*dims), count)
         if tracked:
             with torch.no_grad():
+                # The running variance is the unbiased one, as in torch.
                 found = torch.stack([mean, variance * (count / (count - 1))])
                 found = _over_batch(found, after_reducing(layout, dims, keepdim=True))
                 for buffer, new in zip(running, found, strict=True):

@@ -16,7 +16,7 @@ from modestack.distributed._base.layout import Layout
 from modestack.distributed._fallback.plan import is_replicated_spec
 
 
-def simple_layout(tensor: Any) -> Layout | None:
+def simple_layout(tensor: object) -> Layout | None:
     """The layout of a DTensor that is only sharded and replicated, and has a part on this rank."""
     if not isinstance(tensor, DTensor):
         return None

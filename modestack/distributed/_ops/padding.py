@@ -77,6 +77,7 @@ def _plan_extension(call: ms.Call, layout: Layout, mode: str) -> _Extension | No
     else:
         shape = dry_run(call, (0, *layout.shape)).shape[1:]
     pairs = [(0, 0)] * (ndim - len(pairs)) + pairs
+    # A small input that the padding still fits shows the result's memory format.
     small = [
         min(size, abs(before) + abs(after) + 2)
         for size, (before, after) in zip(layout.shape, pairs, strict=True)
@@ -88,6 +89,7 @@ def _plan_extension(call: ms.Call, layout: Layout, mode: str) -> _Extension | No
             if mode == "circular" and min(pairs[dim]) < 0:
                 return None  # torch crops first, and wraps around what is left
             axis = layout.axis(dim)
+            # Output i is input i - before, so a rank needs its own outputs' span, shifted.
             needs = [shifted(span, -pairs[dim][0]) for span in result.axis(dim).spans]
             windows.append((Exchange(dim, axis, needs, mode == "circular"), needs[axis.me]))
             pairs[dim] = (0, 0)

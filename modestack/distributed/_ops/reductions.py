@@ -4,7 +4,7 @@ The fallback gets these values right too, but its backward makes a whole gradien
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -95,16 +95,16 @@ def _reduction_arguments(
     return input, dim, keepdim, dtype
 
 
-def _dims(dim: Any, ndim: int) -> list[int]:
+def _dims(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
     every = range(ndim)
-    given = dim if isinstance(dim, list | tuple) else () if dim is None else (dim,)
+    given = dim if isinstance(dim, Sequence) else () if dim is None else (dim,)
     dims = [every[d] for d in given]
     if len(set(dims)) < len(dims):
         raise IndexError("a dim is repeated")
     return dims or list(every)
 
 
-def _pool(func: Any, local: Tensor, size: Sequence[int]) -> list[Tensor]:
+def _pool(func: Callable[..., Any], local: Tensor, size: Sequence[int]) -> list[Tensor]:
     """Pooling refuses a part with no channels, but not an empty batch."""
     leading, spatial = local.shape[: -len(size)], local.shape[-len(size) :]
     results = func(local.reshape(math.prod(leading), 1, *spatial), size)
@@ -115,9 +115,11 @@ def _max_pool(local: Tensor, layout: Layout, size: Sequence[int]) -> tuple[Tenso
     """Maxima and their indices in the whole, where every sharded spatial dim is pooled to 1."""
     dims = range(local.ndim - len(size), local.ndim)
     padding = [n for dim in reversed(dims) for n in (0, int(local.shape[dim] == 0))]
+    # Pooling refuses an empty shard, so it gets one element that can never be the maximum.
     if any(padding):
         local = F.pad(local, padding, value=-math.inf)
     values, positions = _pool(_MAX[len(size)], local, size)
+    # Positions count through the flattened shard, and must count through the flattened whole.
     indices, step = torch.zeros_like(positions), 1
     for dim in reversed(dims):
         indices += (positions % local.shape[dim] + layout.spans[dim].start) * step

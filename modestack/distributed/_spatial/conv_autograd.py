@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from modestack._torch.autograd import Function
 from modestack._torch.disable import without_torch_function
@@ -97,6 +98,7 @@ class HaloConvolution:
 
 class _Convolve(Function):
     @staticmethod
+    @override
     def forward(
         ctx: Any, local: Tensor, weight: Tensor, bias: Tensor | None, plan: HaloConvolution
     ) -> Tensor:
@@ -105,6 +107,7 @@ class _Convolve(Function):
             return torch.convolution(x, weight, bias, *plan.unpadded)
 
         wait = plan.exchange.start(local)
+        # With edges, the shard is convolved while the halos travel, and only its edges wait.
         if plan.edges is None:
             halos = wait()
             out = convolve(plan.window)
@@ -118,6 +121,7 @@ class _Convolve(Function):
         return out
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         local, weight, *halos = ctx.saved_tensors
         plan: HaloConvolution = ctx.plan
@@ -142,6 +146,7 @@ class _Convolve(Function):
 
         # The output is the shard's term plus the halos'. Theirs comes first, so that its
         # gradient travels while the shard's is computed.
+        # A strip has zeros in place of the shard, whose own term is computed below.
         nothing = local.new_zeros(()).expand_as(local)
         halo_grads, weight_terms = [], []
         for outputs, window in plan.edges:

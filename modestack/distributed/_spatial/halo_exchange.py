@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from torch import Tensor
+from typing_extensions import override
 
 from modestack._torch import autograd
 from modestack.distributed._base.layout import Axis, dense_stride, memory_order
@@ -49,6 +50,7 @@ class Exchange:
                 if piece := overlap(need, shifted(held, turn)):
                     yield piece, shifted(piece, -turn)
 
+        # Both sides of a message find its pieces in the same order, which is all that pairs them.
         self.own = list(common(self.need, self.held))
         self.sends: list[tuple[int, range]] = []
         self.receives: list[tuple[int, range]] = []
@@ -134,6 +136,7 @@ def give_back(grad: Tensor, exchange: Exchange, window: range) -> Tensor:
 
 class _Fetch(autograd.Function):
     @staticmethod
+    @override
     def forward(
         ctx: Any, local: Tensor, exchange: Exchange, window: range, fill: complex
     ) -> Tensor:
@@ -141,12 +144,14 @@ class _Fetch(autograd.Function):
         return exchange.assemble(window, local, exchange.start(local)(), fill)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return give_back(grad, *ctx.geometry), None, None, None
 
 
 class _GiveBack(autograd.Function):
     @staticmethod
+    @override
     def forward(ctx: Any, grad: Tensor, exchange: Exchange, window: range) -> Tensor:
         ctx.geometry = exchange, window
         dim, held = exchange.dim, exchange.held
@@ -159,5 +164,6 @@ class _GiveBack(autograd.Function):
         return out
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return fetch(grad, *ctx.geometry), None, None
