@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from typing_extensions import override
 
 import modestack as ms
 from modestack._torch.trees import replaced

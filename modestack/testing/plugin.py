@@ -89,7 +89,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     ranks = wanted_by(item)
     device_type = _device_type_for(item, ranks)
     _capabilities.device_under_test = device_type
-    if MESH in item.config.stash:  # we are a rank: the parent has done the rest
+    if MESH in item.config.stash:  # We are a rank, and the parent has done the rest.
         return
     _admit(item, device_type, on_ranks=ranks is not None)
     if ranks:
@@ -145,7 +145,7 @@ def _admit(item: pytest.Item, device_type: str, on_ranks: bool) -> None:
     except SkipTest as refusal:
         raise pytest.skip.Exception(str(refusal), _use_item_location=True) from None
     except (_capabilities.CapabilityError, TypeError) as mistake:
-        item.stash[xfailed_key] = None  # a test that never ran has not failed as expected
+        item.stash[xfailed_key] = None  # A test that never ran has not failed as expected.
         raise pytest.fail.Exception(str(mistake), pytrace=False) from None
 
 

@@ -16,9 +16,9 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import override
 from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function

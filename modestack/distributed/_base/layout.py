@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import override
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from typing_extensions import override
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
@@ -193,7 +193,7 @@ class Layout:
 
 @lru_cache(maxsize=4096)
 def _layout(
-    mesh_id: int,  # meshes that compare equal may have different process groups
+    mesh_id: int,  # Meshes that compare equal may have different process groups.
     mesh: DeviceMesh,
     placements: tuple[Placement, ...],
     shape: tuple[int, ...],

@@ -78,7 +78,7 @@ class BackwardHooks:
         for tensor in tensors:
             try:
                 node: Any = tensor.grad_fn
-            except RuntimeError:  # a view that was made without grad mode, and since written
+            except RuntimeError:  # It is a view, made without grad mode and written since.
                 continue
             module = _written_in(node)
             is_users = module and not module.startswith(("torch.", "modestack."))
@@ -99,7 +99,7 @@ class BackwardHooks:
         if torch.is_grad_enabled() and isinstance(
             fallback := current_fallback(), _NodeFallbackMode
         ):
-            self.hook_nodes(leaves(grads), fallback.first_node)  # for a double backward
+            self.hook_nodes(leaves(grads), fallback.first_node)  # A double backward will run these.
         like = leaves(incoming, DTensor) if is_formula else []
 
         def settle(grad: Tensor, variable: Tensor | None) -> Tensor:

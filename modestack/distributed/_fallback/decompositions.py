@@ -13,7 +13,9 @@ aten = torch.ops.aten
 Dims = int | list[int] | None
 
 
-def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+def _mean(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
     """DTensor averages the ranks' means, which is wrong when the shards differ in size."""
     dtype = dtype or x.dtype
     total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))

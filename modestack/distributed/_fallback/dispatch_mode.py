@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from typing_extensions import override
 
 from modestack._callsite import warn
 from modestack._torch import dtensor, operators
@@ -81,15 +81,19 @@ class FallbackMode(TorchDispatchMode):
     @override
     @compiler_disable
     def __torch_dispatch__(
-        self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         op, kwargs = operators.describe(func), kwargs or {}
         distributed = leaves((args, kwargs), DTensor) if types else []
         if not distributed:
             return self._regular(op, args, kwargs)
-        if func is _DETACH:  # autograd's, twice for each result that it saves
+        if func is _DETACH:  # Autograd calls this twice for each result that it saves.
             return dtensor.wrap(func(dtensor.unwrap(args[0])), dtensor.spec_of(args[0]))
-        if op.is_composite:  # autograd expands these, so they get here only in inference mode
+        if op.is_composite:  # Autograd expands these, so they get here only in inference mode.
             return self._inside(op.expand, args, kwargs, self.attempting)
         specs = [dtensor.spec_of(tensor) for tensor in distributed]
         mesh = specs[0].mesh
@@ -168,7 +172,13 @@ class FallbackMode(TorchDispatchMode):
             return self._dispatch_op(op, (gathered_copy(args[0], target), *args[1:]), kwargs, mesh)
         return execute(gathering(specs), op, args, kwargs, mesh)
 
-    def _inside(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], attempting: bool) -> Any:
+    def _inside(
+        self,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        attempting: bool,
+    ) -> Any:
         """Runs `func` under this mode again, since torch pops a mode while that handles one."""
         with (
             only_fallback(FallbackMode(self.mesh, self.strict, attempting)),

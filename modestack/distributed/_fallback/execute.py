@@ -44,7 +44,7 @@ def execute(
             targets.remove(id(tensor))
             owners[id(local)] = tensor
             if plan.outputs is None and isinstance(tensor, DTensor) and local.shape != spec.shape:
-                become(tensor, dtensor.wrap(local, spec_on(mesh, local)))  # a resized `out=`
+                become(tensor, dtensor.wrap(local, spec_on(mesh, local)))  # `out=` was resized.
             elif local is not local_of(tensor):
                 local_of(tensor).copy_(move(local, wanted, spec))
             pass_on(tensor)
@@ -109,7 +109,7 @@ def _wrap(local: Tensor, spec: Spec, op: Operator) -> Tensor:
         if local.shape != layout.local_shape and (op.name == "squeeze" or local.numel() == 0):
             local = local.view(layout.local_shape)
         if not op.is_view or local.shape != layout.local_shape:
-            return layout.wrap(local)  # which refuses a part of the wrong shape
+            return layout.wrap(local)  # It refuses a local tensor of the wrong shape.
     result = dtensor.wrap(local, spec)
     # A result that waits for a reduction reads as one rank's share to `.item()` and the like.
     return reduced(result) if has_partials(spec) and not op.is_view else result

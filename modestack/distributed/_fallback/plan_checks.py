@@ -85,7 +85,7 @@ def _gives_planned_shapes(
     """Whether the first or the last rank would get results of the shapes that the plan says."""
     wanted = [_local_shape(spec, last) for spec in plan.outputs or () if spec is not None]
     if wanted and all(0 in shape for shape in wanted) and not op.written:
-        return True  # that rank has nothing to compute
+        return True  # That rank has nothing to compute.
     local_tensors = (
         torch.empty(_local_shape(spec, last), dtype=dtype_of(spec), device="meta")
         for spec in plan.inputs

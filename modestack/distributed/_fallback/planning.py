@@ -45,7 +45,11 @@ def checked(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _remembered(
-    find: Callable[[], _T], scope: int | None, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    find: Callable[[], _T],
+    scope: int | None,
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> _T:
     # An optimizer's scalars change on every step, and cannot change these operators' plans.
     by_type = op.is_pointwise or op.name.startswith(FOR_EACH)
@@ -73,7 +77,7 @@ def _decide(
     # A rule for an operator from outside torch is its author's to vouch for.
     tested = name in TESTED or name.startswith(FOR_EACH) or op.namespace not in ("aten", "prims")
     if any(map(has_partials, specs)) and not op.is_view:
-        return None  # a write to a tensor that is still to be reduced
+        return None  # This is a write to a tensor that is still to be reduced.
     if op.name in RESHAPES and 0 in specs[0].shape:
         return None  # DTensor's rule can loop for ever
     try:

@@ -90,7 +90,9 @@ def _mixed(*numbers: int) -> int:
     return digest(torch.tensor(numbers, device="cpu"))
 
 
-def _accessors(device: torch.device, generator: torch.Generator | None) -> tuple[Callable[[], torch.Tensor], Callable[[int], object]]:
+def _accessors(
+    device: torch.device, generator: torch.Generator | None
+) -> tuple[Callable[[], torch.Tensor], Callable[[int], object]]:
     """Functions that read the state of, and seed, the generator that a draw will use."""
     if generator is not None or device.type == "cpu":
         generator = generator or torch.default_generator

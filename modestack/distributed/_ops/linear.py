@@ -30,7 +30,9 @@ class Linear(MeshMode):
         return _apply(torch.matmul, call["input"], call["other"])
 
 
-def _apply(func: Callable[..., Tensor], x: Tensor, matrix: Tensor, *rest: Tensor | None) -> DTensor | Any:
+def _apply(
+    func: Callable[..., Tensor], x: Tensor, matrix: Tensor, *rest: Tensor | None
+) -> DTensor | Any:
     layout = simple_layout(x)
     if layout is None or x.ndim == 0 or layout.mesh_dims(x.ndim - 1):
         return NotImplemented

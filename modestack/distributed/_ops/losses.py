@@ -116,7 +116,7 @@ def _check_labels(
 ) -> None:
     """A bad label would fail on the one rank that holds it, and the others would wait for it."""
     if labels.device.type != "cpu" or labels.is_floating_point():
-        return  # an accelerator checks later, and ends the process
+        return  # An accelerator checks later, and ends the process.
     is_sharded = isinstance(target, DTensor)
     known = (labels if is_sharded else target).long()
     wrong = (known < 0) | (known >= classes)

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
-from typing_extensions import override
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 import modestack as ms
 from modestack._torch import autograd, dtensor
@@ -167,7 +167,7 @@ class MeshMode(ms.Mode):
             if not isinstance(value, DTensor):
                 value = as_replicated(value, target.device_mesh)
             call.func(target, value)
-            take_local(target, value)  # torch has changed only the wrapper, which holds no values
+            take_local(target, value)  # torch has changed only the wrapper, which holds no values.
         elif call.func == _SET_GRAD and type(value) is Tensor and value.shape == target.shape:
             layout = Layout.of(target).simple
             call.func(target, from_local(to_local(value, layout), layout))
@@ -189,7 +189,7 @@ class MeshMode(ms.Mode):
         """What every call on DTensors needs first."""
         if torch.is_grad_enabled():
             self._backward.hook_operands(distributed)
-        elif autograd.in_function_forward():  # one `Function` may be given what another returned
+        elif autograd.in_function_forward():  # One `Function` may be given what another returned.
             self._backward.hook_functions([t for t in distributed if not autograd.is_view(t)])
         regular = self.check and [
             t for t in leaves((call.args, call.kwargs)) if not isinstance(t, DTensor)
@@ -226,7 +226,7 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
             distributed = leaves((call.args, call.kwargs), DTensor)
             if not distributed:
                 return self._regular(call)
-            if in_fallback():  # an inner block has taken it already
+            if in_fallback():  # An inner block has taken it already.
                 return call.proceed()
             if (lowest := _lowest_other_mode()) is not None:
                 return self._after_others(call, lowest)
@@ -247,7 +247,8 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
 
 
 def _lowest_other_mode() -> TorchFunctionMode | None:
-    if all(isinstance(entry, DeviceContext) for entry in entries()):  # far quicker than `stack`
+    # This is far quicker than `stack`.
+    if all(isinstance(entry, DeviceContext) for entry in entries()):
         return None
     return next((layer.mode for layer in ms.stack() if not isinstance(layer.mode, _NEUTRAL)), None)
 
@@ -255,7 +256,7 @@ def _lowest_other_mode() -> TorchFunctionMode | None:
 def _is_taken_below(func: Callable[..., Any]) -> bool:
     try:
         return not all(isinstance(layer.mode, _NEUTRAL) for layer in ms.explain(func))
-    except TypeError:  # a function that `explain` does not know, which a fallback would take
+    except TypeError:  # `explain` does not know the function, but a fallback would take it.
         return True
 
 

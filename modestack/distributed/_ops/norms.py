@@ -150,7 +150,7 @@ def _local_moments(local: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, 
     if not dims:
         return local, torch.zeros_like(local), 1
     count = math.prod(local.shape[dim] for dim in dims)
-    if local.numel() == 0:  # zeros, but still part of the graph, as on the other ranks
+    if local.numel() == 0:  # The zeros must be part of the graph, as on the other ranks.
         zeros = local.sum(tuple(dims), keepdim=True)
         return zeros, zeros, count
     mean = local.mean(tuple(dims), keepdim=True)

@@ -87,7 +87,7 @@ def _plan_extension(call: ms.Call, layout: Layout, mode: str) -> _Extension | No
     for dim in layout.sharded_dims:
         if any(pairs[dim]):
             if mode == "circular" and min(pairs[dim]) < 0:
-                return None  # torch crops first, and wraps around what is left
+                return None  # torch crops first, and wraps around what is left.
             axis = layout.axis(dim)
             # Output i is input i - before, so a rank needs its own outputs' span, shifted.
             needs = [shifted(span, -pairs[dim][0]) for span in result.axis(dim).spans]

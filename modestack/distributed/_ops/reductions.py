@@ -125,7 +125,7 @@ def _max_pool(local: Tensor, layout: Layout, size: Sequence[int]) -> tuple[Tenso
         indices += (positions % local.shape[dim] + layout.spans[dim].start) * step
         positions, step = positions // local.shape[dim], step * layout.shape[dim]
     if any(padding):
-        indices += step  # past the end, so that it wins no tie
+        indices += step  # An index past the end wins no tie.
 
     # As in one process, the last NaN wins, or else the first of equal maxima.
     groups = layout.groups(*dims)

@@ -83,7 +83,7 @@ class HaloConvolution:
         held, stride, extent = self.exchange.held, field.period, field.least
         count = (len(held) + 2 * self.padded.padding[self.dim - 2] - extent) // stride + 1
         same_outputs = held.start == self.outputs.start * stride and count == len(self.outputs)
-        return same_outputs and stride <= extent  # or a halo might fall between two windows
+        return same_outputs and stride <= extent  # Else a halo might fall between windows.
 
     def _edges(self, field: ReceptiveField) -> list[_Edge]:
         """The outputs that the bare shard gets wrong, because they read padding for a halo."""
@@ -136,7 +136,7 @@ class _Convolve(Function):
             return [grad if keep else None for grad, keep in zip(grads, wanted, strict=True)]
 
         if plan.edges is None or torch.is_grad_enabled():
-            if torch.is_grad_enabled():  # for double backward: the saved halos have no history
+            if torch.is_grad_enabled():  # Double backward needs history, which saved halos lack.
                 x = fetch(local, exchange, plan.window)
             else:
                 x = exchange.assemble(plan.window, local, halos)

@@ -70,7 +70,7 @@ class Resampling:
             picked = _pick(local, dim, index)
             if weight is None:
                 local = picked.squeeze(dim)
-            else:  # a tap with no weight is padding, and must not turn an infinity into NaN
+            else:  # A tap with no weight is padding, and must not turn an infinity into NaN.
                 local = (picked.where(weight != 0, 0) * weight).sum(dim)
         return from_local(local.to(self.dtype), self.result)
 

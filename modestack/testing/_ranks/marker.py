@@ -52,7 +52,7 @@ class Pools:
         """Makes `item` run on the ranks, fixtures and all. Only `tmp_path` is made here."""
         if not isinstance(item, pytest.Function):
             pytest.fail("ranks marks test functions and methods only", pytrace=False)
-        item.fixturenames = ["tmp_path"]  # always: a rank may ask for it with `getfixturevalue`
+        item.fixturenames = ["tmp_path"]  # A rank may ask for it with `getfixturevalue`.
         item.runtest = partial(self._run, item, ranks, device_type)  # type: ignore[method-assign]
 
     def close(self) -> None:

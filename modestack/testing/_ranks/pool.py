@@ -58,7 +58,7 @@ class _Rank:
         log = folder / f"rank{rank}.log"
         env = {
             "OMP_NUM_THREADS": "1",
-            "PYTHONHASHSEED": "0",  # so that every rank walks a set in the same order
+            "PYTHONHASHSEED": "0",  # Every rank must walk a set in the same order.
             **os.environ,
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "PYTHONPATH": os.pathsep.join(launch.sys_path),
@@ -77,19 +77,19 @@ class _Rank:
                     str(theirs.fileno()),
                     folder,
                 ],
-                stdin=subprocess.PIPE,  # never written: its closing tells the rank that we are gone
+                stdin=subprocess.PIPE,  # Its closing tells the rank that we are gone.
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 cwd=launch.cwd,
                 env=env,
-                start_new_session=True,  # so that its own children can be ended with it
+                start_new_session=True,  # Its own children can then be ended with it.
             )
         self._log = log.open(errors="replace")
         self.send(launch)
 
     def send(self, message: Launch | Job | None) -> None:
-        with contextlib.suppress(OSError):  # a dead rank is reported when we listen to it
+        with contextlib.suppress(OSError):  # A dead rank is reported when we listen to it.
             self.pipe.send(message)
 
     def receive(self) -> RankResult | Done | None:
@@ -133,7 +133,7 @@ class Pool:
             if results := self._listen(SESSION_SECONDS):
                 return results
             self._started = True
-            self.output()  # pytest's banner
+            self.output()  # This drops pytest's banner.
         for rank in self._ranks:
             rank.send(job)
         return self._listen(timeout)
@@ -160,7 +160,7 @@ class Pool:
             self._folder.cleanup()
 
     def _listen(self, timeout: float) -> list[RankResult]:
-        self.reusable = False  # and it stays so if we are interrupted
+        self.reusable = False  # It stays so if we are interrupted.
         reusable = True
         results: list[RankResult] = []
         busy = list(self._ranks)
@@ -188,7 +188,7 @@ class Pool:
 
     def _describe_hang(self, rank: _Rank, timeout: float) -> RankResult:
         trace = Path(self._folder.name, f"rank{rank.rank}.trace")
-        rank.process.send_signal(signal.SIGUSR1)  # faulthandler answers even from inside C++
+        rank.process.send_signal(signal.SIGUSR1)  # faulthandler answers even from inside C++.
         time.sleep(0.3)
         stacks = trace.read_text() if trace.exists() else ""
         lines = [s for s in stacks.splitlines() if "/_pytest/" not in s and "/pluggy/" not in s]

@@ -26,7 +26,7 @@ from modestack.testing._devices import enable_sim
 from modestack.testing._ranks.marker import MESH
 from modestack.testing._ranks.pool import Done, Job, Launch, Outcome, RankResult
 
-_IMPORT_SEED = 0x5EED_1DE5  # ranks must agree on parameters that are drawn at import
+_IMPORT_SEED = 0x5EED_1DE5  # Ranks must agree on parameters that are drawn at import.
 
 # Options that would have every rank repeat what is the parent's job, or wait for a terminal.
 _PARENT_ONLY = {
@@ -61,7 +61,7 @@ class Worker:
     def pytest_collection(self, session: pytest.Session) -> bool:
         session.config.stash[MESH] = self.make_mesh()
         session.perform_collect(self.launch.files)
-        if torch.initial_seed() == _IMPORT_SEED:  # nobody chose one: differ, as under torchrun
+        if torch.initial_seed() == _IMPORT_SEED:  # With no seed, ranks differ, as under torchrun.
             torch.seed()
         return True
 
