@@ -133,13 +133,13 @@ def test_strict_raises_instead_forward_and_backward(ms_mesh):
 
 @two_ranks
 def test_the_innermost_block_decides(ms_mesh):
-    op = reversal("nested")
+    op, before = reversal("nested"), ms.stack()
     with on_mesh(ms_mesh, strict=True):
         compare(ms_mesh, randomized(Net()), randn(3, 2, 2, 5), -1, strict=False)
         compare(ms_mesh, op, randn(2, 5), 1, strict=False)
         with pytest.raises(NotImplementedError):
             op(shard(randn(2, 5), 1))
-    assert ms.stack() == ()
+    assert [layer.opened_at for layer in ms.stack()] == [layer.opened_at for layer in before]
 
 
 @pytest.mark.ranks(4)

@@ -210,6 +210,8 @@ BAD_CALLS = {
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_arguments_raise_on_every_rank_before_any_message(ms_mesh, name):
+    if name == "loss, label" and DEVICE != "cpu":
+        pytest.skip("a bad label ends the process on an accelerator")
     x = randn(3, 4, 2)  # the last rank's shard is empty
     with pytest.raises((RuntimeError, ValueError, IndexError)) as expected:
         BAD_CALLS[name](x)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 from helpers.one_process import compare, whole
-from helpers.ranks import grid, on_2_3_and_4_ranks, randn
+from helpers.ranks import DEVICE, grid, on_2_3_and_4_ranks, randn
 from modestack.distributed import on_mesh, shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(size_average|batch size)")
@@ -106,6 +106,7 @@ def test_ctc_loss(ms_mesh):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(DEVICE != "cpu", reason="a bad label ends the process on an accelerator")
 def test_a_bad_label_on_one_rank_raises_on_all(ms_mesh):
     with on_mesh(ms_mesh), pytest.raises(IndexError, match="out of bounds"):
         F.cross_entropy(shard(randn(4, 3), 0), shard(torch.tensor([0, 1, 2, 3]), 0))
