@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from modestack._torch import private_names, require_in_source
-from modestack._torch.data_access import tensors_in
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import skip_frame
+from modestack._torch.trees import leaves
 
 with private_names():
     from torch._C import (
@@ -29,20 +29,55 @@ with private_names():
     from torch.distributed.distributed_c10d import _world
     from torch.fx.node import has_side_effect
 
+__all__ = ["has_side_effect"]
+
 # The module of `dist.all_reduce` and its kin.
 API_MODULE = dist.all_reduce.__module__
 
 
 def is_collective(op: Any) -> bool:
-    return getattr(op, "namespace", None) == "c10d"
+    return getattr(op, "namespace", None) == "c10d" and op.name() != "c10d::check_for_nan"
+
+
+def group_of(arguments: dict[str, Any]) -> dist.ProcessGroup | None:
+    """The group in a collective's arguments, unless a tracer has put a fake in its place."""
+    group = arguments["process_group"]
+    return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else None
 
 
 def is_broadcast_source(op: Any, arguments: dict[str, Any]) -> bool:
     if op is not torch.ops.c10d.broadcast_.default or len(arguments["tensors"]) != 1:
         return False
-    group = arguments["process_group"]
-    real = isinstance(group, torch.ScriptObject)
-    return real and dist.ProcessGroup.unbox(group).rank() == arguments["root_rank"]
+    group = group_of(arguments)
+    return group is not None and group.rank() == arguments["root_rank"]
+
+
+def uses_streams(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether `wait()` only orders a stream, as on NCCL. On gloo it blocks the host."""
+    return group._get_backend(device).name() not in ("gloo", "fake")
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured, in which nothing may be asked of an event or a `Work`."""
+    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
+
+
+@cache
+def intercept_batch_ends(
+    intercept: Callable[[dist.ProcessGroup, Callable[[], dist.Work | None]], dist.Work | None],
+) -> None:
+    """From now on `intercept(group, end)` is called to end each batch, and gives its `Work`.
+
+    On NCCL that is the batch's only `Work`, and it does not pass through the dispatcher.
+    """
+    end = dist.ProcessGroup._end_coalescing
+
+    @wraps(end)
+    def end_coalescing(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        return intercept(group, partial(end, group, *args, **kwargs))
+
+    dist.ProcessGroup._end_coalescing = end_coalescing  # type: ignore[assignment,method-assign]
 
 
 _LISTS_OF_LISTS = ("allgather_", "allgather_coalesced_", "gather_", "reduce_scatter_", "scatter_")
@@ -70,7 +105,7 @@ def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.L
 
     @skip_frame
     def kernel(op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(tensor, subclass) for tensor in tensors_in(args)):
+        if leaves(args, subclass):
             return subclass.__torch_dispatch__(op, (subclass,), args, kwargs)
         with no_torch_function():
             return op.redispatch(keys & below, *args, **kwargs)
@@ -86,7 +121,7 @@ def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.L
 
 
 def is_batching() -> bool:
-    """Whether collectives are being gathered into a batch, which starts only at its end."""
+    """Whether collectives are being collected into a batch, which starts only at its end."""
     return bool(_world.pg_coalesce_state)
 
 
@@ -100,12 +135,15 @@ class PythonWork(dist.Work):
     _unreferenced: ClassVar[deque["PythonWork"]] = deque(maxlen=4096)
     _being_returned: ClassVar[dict[int, "PythonWork"]] = {}  # by thread
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
     def release(self) -> None:
         """Lets go of any tensor, now that only C++ can use this."""
 
     def hold_until_returned(self) -> None:
         """An operator's result passes through C++ alone on its way to the Python caller."""
-        self._thread = threading.get_ident()
         self._being_returned[self._thread] = self
 
     def returned(self) -> None:
@@ -150,6 +188,13 @@ def trace_as(tensor: Tensor, known: Tensor) -> None:
         slots = tracer.tensor_tracker
         if known in slots and tensor not in slots:
             slots[tensor] = slots[known]
+
+
+def retarget_traced_call(op: Any, function: Callable[..., Any]) -> None:
+    """If a tracer is running `op`, which it has recorded, its graph calls `function(op, ...)`."""
+    if _tracer() is None and (tracer := _busy_tracer()) is not None:
+        node = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+        node.target, node.args = function, (op, *node.args)
 
 
 @has_side_effect

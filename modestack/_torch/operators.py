@@ -6,8 +6,11 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from modestack._torch import private_names
+from modestack._torch.disable import no_torch_function
+from modestack._torch.trees import leaves
 
 with private_names():
     from torch._C import (
@@ -24,6 +27,12 @@ with private_names():
 __all__ = ["OpOverload", "foreach_norm"]
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_METADATA = ("is_same_size", "is_set_to", "is_pinned", "is_contiguous", "record_stream", "size")
+# In inference mode these are not decomposed. They take only metadata from `other`.
+_TEMPLATED = ("view_as", "expand_as", "reshape_as", "type_as", "to")
+# These reach past a tensor's own elements, or may move its storage from under other views.
+_BEYOND = ("resize_", "resize_as_", "set_", "as_strided_copy", "as_strided_scatter")
+_KEEP_STATISTICS = ("backward", "functional", "no_training", "no_update")
 
 
 class Operator:
@@ -34,11 +43,14 @@ class Operator:
         self.namespace = op.namespace
         self.name = op.overloadpacket.__name__
         self._arguments = op._schema.arguments
-        aliased = [a for a in self._arguments if a.alias_info is not None]
-        self.written = tuple(a.name for a in aliased if a.alias_info and a.alias_info.is_write)
-        if "batch_norm" in self.name and "backward" not in self.name:  # their schemas omit these
-            self.written += ("running_mean", "running_var")
-        self.has_out = any(a.is_out for a in self._arguments)
+        self._names = [argument.name for argument in self._arguments]
+        self._outs = [argument.name for argument in self._arguments if argument.is_out]
+        self.has_out = bool(self._outs)
+        # The names of the arguments whose data it writes, views, and does not touch.
+        self.written = self._written()
+        aliased = [argument.name for argument in self._arguments if argument.alias_info]
+        self.viewed = tuple(name for name in aliased if name not in self.written)
+        self.untouched = self._untouched()
         self.is_view = bool(aliased) and not self.written
         self.changes_geometry = torch.Tag.inplace_view in op.tags
         self.is_pointwise = torch.Tag.pointwise in op.tags
@@ -46,6 +58,50 @@ class Operator:
         self.is_composite = _dispatch_has_kernel(
             op.name()
         ) and _dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+    def _written(self) -> tuple[str, ...]:
+        if self.namespace == "c10d":  # These schemas mark no writes.
+            return tuple(n for n in self._names if self.name != "send" and "input" not in n)
+        written = {a.name for a in self._arguments if a.alias_info and a.alias_info.is_write}
+        # Most schemas of batch and instance norm omit that training updates the statistics.
+        if self.namespace == "aten" and not any(word in self.name for word in _KEEP_STATISTICS):
+            written |= {"running_mean", "running_var"}
+        return tuple(name for name in self._names if name in written)
+
+    def _untouched(self) -> Sequence[str]:
+        if self.namespace != "aten":
+            return self._names[:1] if self.namespace == "prim" else ()
+        name = self.name
+        if name.endswith("_like") or name.startswith(("new_", "sym_")) or name in _METADATA:
+            return self._names[:1]
+        if name == "result_type":
+            return self._names
+        return ("other",) if name in _TEMPLATED else ()
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that a call gives, by name."""
+        return dict(zip(self._names, args, strict=False)) | kwargs
+
+    def tensors_by_use(self, arguments: dict[str, Any]) -> tuple[list[Tensor], ...]:
+        """The tensors that a call reads, those that it writes, and those that it only views."""
+        reads: list[Tensor] = []
+        writes: list[Tensor] = []
+        viewed: list[Tensor] = []
+        for name, value in arguments.items():
+            if name not in self.untouched:
+                kind = writes if name in self.written else viewed if name in self.viewed else reads
+                kind += leaves(value)
+        return reads, writes, viewed
+
+    def whole_storages(self, arguments: dict[str, Any]) -> list[Tensor]:
+        """The tensors of which a call may touch any of the storage."""
+        if self.namespace == "aten" and self.name in _BEYOND:
+            return leaves(arguments)
+        if not self._outs:
+            return []
+        with no_torch_function():  # An empty `out` is resized.
+            outs = leaves([arguments.get(name) for name in self._outs])
+            return [out for out in outs if out.numel() == 0]
 
     def argument(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The value of the argument of this name in a call, or None if there is none."""

@@ -1,5 +1,6 @@
 """Collectives on two ranks, of which rank 1 is late, so that rank 0 can read too early."""
 
+import itertools
 import time
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from modestack.distributed import CommTensor, auto_wait
 
 DELAY = 0.03
+_turns = itertools.count()
 
 
 class Late:
@@ -20,7 +22,10 @@ class Late:
         self.peer = 1 - self.rank
         self.device = mesh.device_type
         self.store = dist.distributed_c10d._get_default_store()
-        self.turn = 0
+        self.turn = None
+        # A GPU blocks the host to connect, allocate or load a kernel, and so may need the other
+        # rank at any call. There rank 1 is only delayed, and stale reads are not certain.
+        self.is_certain = self.device in ("cpu", "sim")
 
     def full(self, value, size=4):
         return torch.full((size,), float(value), device=self.device)
@@ -29,9 +34,9 @@ class Late:
         return self.full(self.rank + 1, size)
 
     def hold(self):
-        self.turn += 1
+        self.turn = next(_turns)
         if self.rank == 1:
-            if self.device == "cpu":  # NCCL blocks the caller while it connects
+            if self.is_certain:
                 self.store.wait([f"late{self.turn}"], timedelta(seconds=20))
             time.sleep(DELAY)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 import modestack as ms
-from modestack._torch.data_access import tensors_in
 from modestack._torch.dispatch_modes import (
     EagerDispatchMode,
     dispatch_modes,
@@ -20,6 +20,7 @@ from modestack._torch.dispatch_modes import (
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import DeviceContext
+from modestack._torch.trees import leaves
 from modestack.distributed._async.dependencies import (
     EXPOSERS,
     READERS,
@@ -27,15 +28,16 @@ from modestack.distributed._async.dependencies import (
     before_function,
     run_operator,
 )
-from modestack.distributed._async.pending import Transfer
+from modestack.distributed._async.draining import wait_briefly, wait_for_all
+from modestack.distributed._async.pending import Owner
 
 
 def auto_wait() -> AbstractContextManager[None]:
     """Inside the block, each use of a tensor's data first waits for the collectives that it must.
 
     A read waits for a collective that is writing that memory, and a write for one that is reading
-    or writing it. Leaving the block waits for the rest of those that were started in it. Blocks
-    nest, and other threads do not see them.
+    or writing it. Leaving the block waits for the rest of those that were started in it; an
+    exception waits a second at most. Blocks nest, and other threads do not see them.
     """
     return _Block()
 
@@ -43,11 +45,12 @@ def auto_wait() -> AbstractContextManager[None]:
 class AutoWait(ms.Mode):
     """The part of `auto_wait` that sees data being used without an operator."""
 
+    @override
     def cache_key(self) -> Hashable:
         return ()
 
     @ms.handles(*READERS, *WRITERS, *EXPOSERS)
-    def reach(self, call: ms.Call) -> Any:
+    def use_data(self, call: ms.Call) -> Any:
         before_function(call.func, call.args, call.kwargs)
         return call.proceed()
 
@@ -55,7 +58,7 @@ class AutoWait(ms.Mode):
     def backward(self, call: ms.Call) -> Any:
         """Stays on for hooks, unless that would hide the call from another mode or a subclass."""
         run = body(call.func)
-        plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in tensors_in(call.args))
+        plain = all(type(t) in (Tensor, torch.nn.Parameter) for t in leaves(call.args))
         lowest = all(isinstance(layer.mode, DeviceContext) for layer in ms.stack())
         if run is None or not (plain and lowest):
             return call.proceed()
@@ -70,8 +73,9 @@ class _Operators(EagerDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.started: dict[Transfer, None] = {}
+        self.started: Owner = {}
 
+    @override
     @skip_frame
     def __torch_dispatch__(
         self,
@@ -82,6 +86,7 @@ class _Operators(EagerDispatchMode):
     ) -> Any:
         return run_operator(func, args, kwargs or {}, self.started)
 
+    @override
     def __exit__(self, *exception: Any) -> None:
         # Torch pops whatever is on top, which need not be us.
         modes = dispatch_modes()
@@ -92,9 +97,12 @@ class _Operators(EagerDispatchMode):
 
 
 class _Block(AbstractContextManager[None]):
-    def __init__(self) -> None:
-        self._open: list[tuple[ExitStack, dict[Transfer, None]]] = []
+    """Released pickles name this class, and its one attribute."""
 
+    def __init__(self) -> None:
+        self._open: list[tuple[ExitStack, Owner]] = []
+
+    @override
     def __enter__(self) -> None:
         with ExitStack() as scopes:
             # Lowest, so that it also sees what other modes' handlers read.
@@ -102,6 +110,7 @@ class _Block(AbstractContextManager[None]):
             operators = scopes.enter_context(_Operators())
             self._open.append((scopes.pop_all(), operators.started))
 
+    @override
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -112,22 +121,9 @@ class _Block(AbstractContextManager[None]):
             raise ms.StackError("this auto_wait() block was left without having been entered")
         scopes, started = self._open.pop()
         try:
-            if not isinstance(error, KeyboardInterrupt | SystemExit):
-                _wait_for_all(started, error)
+            if error is None:
+                wait_for_all(list(started))
+            elif not isinstance(error, KeyboardInterrupt | SystemExit):
+                wait_briefly(list(started), error)
         finally:
             scopes.__exit__(kind, error, traceback)
-
-
-def _wait_for_all(transfers: Iterable[Transfer], leaving: BaseException | None) -> None:
-    """Raises the first failure, unless `leaving` is on its way out. The others become notes."""
-    first = leaving
-    for transfer in list(transfers):
-        try:
-            transfer.wait()
-        except RuntimeError as failure:
-            if first is None:
-                first = failure
-            else:
-                first.add_note(str(failure))
-    if first is not None and first is not leaving:
-        raise first

@@ -6,12 +6,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from modestack._torch.collectives import dispatch_collectives_to, is_collective, trace_as
-from modestack._torch.data_access import access, follow, tensors_in, wrapper_like
+from modestack._torch.data_access import follow, wrapper_like
 from modestack._torch.disable import no_subclass_function, no_torch_function
 from modestack._torch.dispatch_modes import EagerDispatchMode
 from modestack._torch.dynamo import skip_frame
+from modestack._torch.operators import OpOverload, describe
+from modestack._torch.trees import leaves, replaced
 from modestack.distributed._async.dependencies import (
     EXPOSERS,
     READERS,
@@ -54,19 +57,23 @@ class CommTensor(Tensor):
     def __init__(self, tensor: Tensor) -> None:
         pass
 
+    @override
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         before_function(Tensor.__repr__, (self,), {})
         return f"CommTensor({self._outside()!r})"
 
+    @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         before_function(Tensor.__reduce_ex__, (self,), {})
         return type(self), (self._outside(),), self._attributes() or None
 
+    @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
+    @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        before_function(Tensor.untyped_storage, (self,), {})  # all of it is copied
+        before_function(Tensor.untyped_storage, (self,), {})  # All of it is copied.
         twin = memo[id(self)] = type(self)(copy.deepcopy(self._outside(), memo))
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
@@ -87,6 +94,7 @@ class CommTensor(Tensor):
         return wrapper
 
     @classmethod
+    @override
     @skip_frame
     def __torch_function__(
         cls,
@@ -109,6 +117,7 @@ class CommTensor(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @override
     @skip_frame
     def __torch_dispatch__(  # type: ignore[override]
         cls,
@@ -118,17 +127,19 @@ class CommTensor(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        result = run_operator(func, _unwrap(args), {k: _unwrap(v) for k, v in kwargs.items()})
-        facts = access(func)
-        if facts is None or not (facts.written or facts.viewed):
+        result = run_operator(func, _unwrap(args), _unwrap(kwargs))
+        op = describe(func) if isinstance(func, OpOverload) else None
+        if op is None or not (op.written or op.viewed):
             return result
-        arguments = facts.named(args, kwargs)
+        arguments = op.named(args, kwargs)
+        written: list[CommTensor]
+        viewed: list[CommTensor]
         written, viewed = (
-            [t for name in names for t in tensors_in(arguments.get(name)) if isinstance(t, cls)]
-            for names in (facts.written, facts.viewed)
+            leaves([arguments.get(name) for name in names], cls)
+            for names in (op.written, op.viewed)
         )
         for wrapper in () if is_collective(func) else written:
-            follow(wrapper, wrapper._plain)  # it may have been resized
+            follow(wrapper, wrapper._plain)  # It may have been resized.
 
         def wrap(plain: Tensor) -> Tensor:
             for wrapper in written:
@@ -141,32 +152,27 @@ class CommTensor(Tensor):
                     return cls._around(plain)
             return plain
 
-        return _map(wrap, result)
+        return replaced(result, wrap)
 
 
 class _Wrapping(EagerDispatchMode):
+    """Wraps the result of `alias` below autograd, which then takes the wrapper for the view."""
+
     def __init__(self, kind: type[CommTensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.kind = kind
 
+    @override
     @skip_frame
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return self.kind._around(result) if func is torch.ops.aten.alias.default else result
 
 
-def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)([_map(function, item) for item in value])
-    return function(value) if isinstance(value, Tensor) else value
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, CommTensor):
-        return tensor
-    trace_as(tensor._plain, tensor)  # it may be an input of the trace
+def _plain(tensor: CommTensor) -> Tensor:
+    trace_as(tensor._plain, tensor)  # It may be an input of the trace.
     return tensor._plain
 
 
 def _unwrap(value: Any) -> Any:
-    return _map(_plain, value)
+    return replaced(value, _plain, CommTensor)

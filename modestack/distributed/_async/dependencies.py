@@ -1,31 +1,33 @@
-"""Runs a call after the collectives that it depends on, and notes those that it starts.
+"""Runs a call after the collectives that it depends on.
 
 `auto_wait` and `CommTensor` are two ways to bring calls here.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from modestack._torch.collectives import is_broadcast_source, is_collective, trace_wait
-from modestack._torch.data_access import READ_DIRECTLY, Access, access, tensors_in
+from modestack._torch.collectives import is_collective
+from modestack._torch.data_access import READ_DIRECTLY
 from modestack._torch.disable import no_torch_function
+from modestack._torch.operators import OpOverload, describe
+from modestack._torch.trees import leaves
 from modestack.distributed._async.memory_regions import regions
-from modestack.distributed._async.pending import Handle, Transfer, make_room, pending, wait_for
+from modestack.distributed._async.pending import Owner, pending, use
+from modestack.distributed._async.starting import start
 
 # These read indices, or the tensors in a list, directly. A tensor that comes first they leave to
 # operators, and may only view.
-_SPARING = (
+_READ_INDICES = (
     *(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new),
     *(torch.tensor_split, Tensor.tensor_split, Tensor.__getitem__, Tensor.__setitem__),
 )
 # Functions that reach a tensor's data without an operator. These read it,
 READERS = (
-    *(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__, *_SPARING),
+    *(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__deepcopy__, *_READ_INDICES),
     # `torch.Tensor([t[0], t[1]])` converts each item with dispatch switched off.
     *(Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__, Tensor.__bool__),
     *(torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor),
@@ -42,18 +44,12 @@ WRITERS = (
 EXPOSERS = (Tensor.untyped_storage, Tensor.storage, Tensor.share_memory_, Tensor.__reduce_ex__)
 
 
-def use(reads: Iterable[Tensor], writes: Iterable[Tensor], whole_storage: bool = False) -> None:
-    with no_torch_function():
-        found = regions(reads), regions(writes, whole_storage)
-    wait_for(*found)
-
-
 def before_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Waits for what one of the functions listed above is about to touch."""
-    if pending:
-        if func in _SPARING and args and isinstance(args[0], Tensor):
+    if pending.any():
+        if func in _READ_INDICES and args and isinstance(args[0], Tensor):
             args = args[1:]
-        tensors = [torch.func.debug_unwrap(t) for t in tensors_in([*args, *kwargs.values()])]
+        tensors = [torch.func.debug_unwrap(t) for t in leaves((args, kwargs))]
         if func in WRITERS or func in EXPOSERS:
             use((), tensors, func in EXPOSERS)
         else:
@@ -61,46 +57,32 @@ def before_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> N
 
 
 def run_operator(
-    op: Callable[..., Any],
+    func: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    owner: dict[Transfer, None] | None = None,
+    owner: Owner | None = None,
 ) -> Any:
-    """Runs `op`. A collective that it starts is in `owner` for as long as it is pending."""
-    if not pending and not is_collective(op):
-        return op(*args, **kwargs)
-    facts = access(op)
-    if facts is None:  # it runs functions out of our sight, and they may close over anything
-        for transfer in list(pending):
-            transfer.wait()
-        return op(*args, **kwargs)
-    arguments = facts.named(args, kwargs)
-    reads, writes, viewed = _sort(facts, arguments)
-    if is_collective(op) and is_broadcast_source(op, arguments):
-        reads, writes = writes, reads
+    """Runs an operator. A collective that it starts is in `owner` until it is over."""
+    if not pending.any() and not is_collective(func):
+        return func(*args, **kwargs)
+    if not isinstance(func, OpOverload):
+        # A higher-order operator runs functions out of our sight, which may close over anything.
+        for collective in pending.all():
+            collective.wait()
+        return func(*args, **kwargs)
+    op = describe(func)
+    if is_collective(func):
+        return start(op, args, kwargs, owner)
+    arguments = op.named(args, kwargs)
+    reads, writes, viewed = op.tensors_by_use(arguments)
     use(reads, writes)
-    if beyond := facts.whole_storages(arguments):
+    if beyond := op.whole_storages(arguments):
         use((), beyond, whole_storage=True)
-    if is_collective(op) and arguments.get("async_op", True) and (reads or writes):
-        make_room()
-        return _track(op, op(*args, **kwargs), reads, writes, owner)
-    result = op(*args, **kwargs)
+    result = func(*args, **kwargs)
     if viewed and _copied_too_early(viewed, result):
         use(viewed, ())
-        return op(*args, **kwargs)
+        return func(*args, **kwargs)
     return result
-
-
-def _sort(facts: Access, arguments: dict[str, Any]) -> tuple[list[Tensor], ...]:
-    """The tensors that a call reads, those that it writes, and those that it only views."""
-    reads: list[Tensor] = []
-    writes: list[Tensor] = []
-    viewed: list[Tensor] = []
-    for name, value in arguments.items():
-        if name not in facts.ignored:
-            kind = writes if name in facts.written else viewed if name in facts.viewed else reads
-            kind += tensors_in(value)
-    return reads, writes, viewed
 
 
 def is_view(result: Tensor, source: Tensor) -> bool:
@@ -110,32 +92,9 @@ def is_view(result: Tensor, source: Tensor) -> bool:
 
 
 def _copied_too_early(viewed: list[Tensor], result: Any) -> bool:
-    """In inference mode `reshape`, `to` and the like arrive whole, and may be views or copies."""
+    """In inference mode `reshape`, `to` and the like are not decomposed, and may view or copy."""
     with no_torch_function():
         sources = regions(viewed)
-    if not any(transfer.blocks(sources, ()) for transfer in list(pending)):
+    if not pending.in_the_way(sources, ()):
         return False
-    return not all(any(is_view(made, source) for source in viewed) for made in tensors_in(result))
-
-
-def _track(
-    op: Any,
-    result: Any,
-    reads: list[Tensor],
-    writes: list[Tensor],
-    owner: dict[Transfer, None] | None,
-) -> Any:
-    """Notes the collective that gave `result`, and puts a handle of ours in it."""
-    boxed = result[-1] if isinstance(result, tuple) else result
-    if not isinstance(boxed, torch.ScriptObject):  # it has no work: it is over
-        return result
-    work = dist.Work.unbox(boxed)
-    if isinstance(work, Handle):  # an outer block, or a CommTensor, has seen it already
-        transfer = work.transfer
-    else:
-        transfer = Transfer(op.overloadpacket.__name__, work, reads, writes, trace_wait(op))
-        boxed = boxed if transfer.handle is None else transfer.handle.boxed()
-        transfer.join(pending)
-    if owner is not None:
-        transfer.join(owner)
-    return (*result[:-1], boxed) if isinstance(result, tuple) else boxed
+    return not all(any(is_view(made, source) for source in viewed) for made in leaves(result))

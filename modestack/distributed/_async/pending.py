@@ -1,212 +1,220 @@
 """The collectives in flight in this process, and the memory that each reads and writes.
 
 On gloo, a second `wait()` hangs a send or a receive and overwrites a reduce-scatter's output, and
-`is_completed()` stays false for those until the first. On NCCL, `wait()` orders the current stream
-and no other. So torch's work is waited for only here, once a stream, and users get a `Handle`.
+`is_completed()` stays false for those until the first. On NCCL, `wait()` returns at once, having
+ordered the current stream and no other. So torch's `Work` is waited for only here, and only once.
+An event then takes its place, for other streams to wait on.
 """
 
-import sys
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from types import FrameType
-from typing import Any, ClassVar
+from itertools import chain, islice
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from modestack._torch.collectives import API_MODULE, is_batching, is_tracing, source_rank
+from modestack._callsite import entry_into
+from modestack._torch.collectives import API_MODULE, is_capturing
 from modestack._torch.disable import no_torch_function, writing_with_modes_disabled
-from modestack.distributed._async.memory_regions import Region, regions
+from modestack.distributed._async.memory_regions import Region, RegionIndex, regions
 
-# Oldest first. Threads share it, so loop over a copy.
-pending: dict["Transfer", None] = {}
-
-
-def _stream(device: torch.device) -> Hashable:
-    return None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device)
+Owner = dict["Collective", None]  # an ordered set, which a collective leaves when it is over
 
 
-class Transfer:
-    """One collective, from its start until it is known to be over."""
+class Collective:
+    """One collective, or one batch, from its start until it is known to be over."""
 
-    limit: ClassVar[int] = 128  # how many may be pending
-    patience: ClassVar[float] = 3.0  # seconds to wait for the oldest before raising the limit
+    def __init__(self, operator: str, device: torch.device | None, uses_streams: bool) -> None:
+        """`device` is the accelerator that holds its tensors, if one does."""
+        function, self.site = entry_into(API_MODULE)
+        self.name = function or operator.strip("_")
+        self.is_point_to_point = operator.startswith(("send", "recv"))
+        self.device, self.uses_streams = device, uses_streams
+        self.work: dist.Work | None = None  # None before a batch has ended, and after the wait
+        self.handle: dist.Work | None = None  # held for C++ callers, who cannot keep it alive
+        self.future: torch.futures.Future[object] | None = None
+        self.note_wait: Callable[[], None] | None = None
+        self.is_waited = False
+        self.failure: str | None = None
+        self._tensors: list[Tensor] = []  # held, so that their addresses stay theirs
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self.owners: list[Owner] = []
+        self._event: torch.Event | None = None
+        self._streams: set[torch.Stream] = set()  # those that are ordered after it
+        self._captured = False  # whether the event belongs to a graph
+        self._waiting, self._copying = threading.Lock(), threading.Lock()
 
-    def __init__(
+    def __str__(self) -> str:
+        return f"{self.name}, started at {self.site}"
+
+    def add(
         self,
-        name: str,
-        work: dist.Work | None,
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
-        note_wait: Callable[[], None] | None,
+        copies: Sequence[tuple[Tensor, Tensor]],
     ) -> None:
-        self.name, self.site = _origin(name)
-        self.tensors = (*reads, *writes)  # held, so that their addresses stay theirs
+        """Guards these tensors. Each of `copies` is a target, and its source once we are done."""
+        self._tensors += (*reads, *writes)
+        self._copies += copies
         with no_torch_function():
-            self.reads, self.writes = regions(reads), regions(writes)
-            self.device = self.tensors[0].device
-        self.work = work
-        self.future: torch.futures.Future[Any] | None = None
-        self.failure: str | None = None
-        self.owners: list[dict[Transfer, None]] = []
-        self._note_wait = note_wait
-        self._streams: set[Hashable] = set()  # those that have waited
-        self._lock = threading.Lock()
-        # Python keeps the overriding methods, so C++'s reference to the handle is not enough.
-        self.handle = None if work is None else Handle(self, work)
+            pending.add(self, regions(reads), regions(writes))
 
-    def join(self, owner: dict["Transfer", None]) -> None:
-        """Stays in `owner` until it is over."""
-        owner[self] = None
-        self.owners.append(owner)
-
-    def blocks(self, reads: Sequence[Region], writes: Sequence[Region]) -> bool:
-        return any(
-            ours.overlaps(used) for ours in self.writes for used in (*reads, *writes)
-        ) or any(ours.overlaps(used) for ours in self.reads for used in writes)
+    def join(self, owner: Owner | None) -> None:
+        if owner is not None and self not in owner:
+            owner[self] = None
+            self.owners.append(owner)
 
     def wait(self, timeout: timedelta | None = None) -> None:
         """Orders the current stream after the collective. A failure is raised, and ends it."""
-        if self._note_wait is not None:
-            self._note_wait()
-        self._settle(timeout)
+        if self.note_wait is not None:
+            self.note_wait()
+        self.settle(timeout)
         if self.failure is not None:
-            self._forget()
-            raise RuntimeError(f"{self.name}, started at {self.site}, failed: {self.failure}")
+            self.release()
+            raise RuntimeError(f"{self}, failed: {self.failure}")
+        if self._event is not None:
+            self._order_stream(self._event)
 
     def poll(self) -> bool:
-        """Whether it is over. One that failed stays pending, to be raised at the use."""
+        """Whether it has ended, without blocking. A failure stays, to be raised at a use."""
         work = self.work
-        if work is not None and work.is_completed():
-            self._settle()
-        return not self.tensors or self.failure is not None
+        if work is not None and not self._is_capturing() and work.is_completed():
+            self.settle()
+        return self.is_waited or self.failure is not None
 
-    def finish(self) -> None:
-        """Blocks the host until it is over, without raising."""
-        self._settle()
-        while not self.poll():
-            time.sleep(0.001)
-
-    def _settle(self, timeout: timedelta | None = None) -> None:
+    def settle(self, timeout: timedelta | None = None) -> None:
+        """Waits for torch's `Work`, unless that has been done, and notes a failure."""
         future, work = self.future, self.work
-        if future is not None and future.done() and work is not None and not work.is_completed():
-            # Gloo runs a future's callbacks before it completes the work, so one would hang below.
-            future.wait()
+        if work is None:
             return
-        stream = _stream(self.device)
+        # Gloo runs a future's callbacks before it completes the work, so one would hang below.
+        # NCCL's future is done from the start, and that of a batch orders no stream.
+        if not self.uses_streams and future and future.done() and not work.is_completed():
+            future.wait()
+            self._copy_back()
+            return
+        if not self._waiting.acquire(timeout=timeout.total_seconds() if timeout else -1):
+            raise RuntimeError(f"The wait for {self}, timed out.")
+        try:
+            if self.work is not None and self.failure is None:
+                self._wait_for(work, timeout)
+        finally:
+            self._waiting.release()
+
+    def _wait_for(self, work: dist.Work, timeout: timedelta | None) -> None:
+        try:
+            with writing_with_modes_disabled(self._tensors):  # Gloo's reduce-scatter copies here.
+                work.wait(timeout) if timeout else work.wait()
+            self._copy_back()
+        except RuntimeError as error:
+            if timeout and not work.is_completed():
+                raise  # Only this wait has run out.
+            self.failure = str(error)
+            return
+        if self.device is not None:
+            stream = torch.accelerator.current_stream(self.device)
+            self._streams.add(stream)
+            self._event, self._captured = stream.record_event(), self._is_capturing()
+        self.release()
+
+    def _copy_back(self) -> None:
+        if self._copies:
+            with self._copying, writing_with_modes_disabled(self._tensors):
+                for target, source in self._copies:
+                    target.copy_(source)
+                    if self.device is not None:  # It may have been allocated on another stream.
+                        source.record_stream(torch.accelerator.current_stream(self.device))
+                self._copies = []
+
+    def release(self) -> None:
+        """Lets go of the tensors, and of the `Work`, which holds them too."""
+        self.is_waited = True
+        self.work = self.handle = self.future = self.note_wait = None
+        self._tensors, self._copies = [], []
+        pending.mark_waited(self, has_event=self._event is not None)
+
+    def _order_stream(self, event: torch.Event) -> None:
+        stream = torch.accelerator.current_stream(self.device)
+        # CUDA forbids a wait that crosses into a graph or out of one.
+        if stream not in self._streams and self._captured == self._is_capturing():
+            stream.wait_event(event)
+            self._streams.add(stream)
+
+    def is_over(self) -> bool:
+        """Whether no stream needs to wait for it any more. Ask only once it has been waited for."""
+        if self._is_capturing():
+            return False
+        return self._event is None or self._captured or self._event.query()
+
+    def _is_capturing(self) -> bool:
+        return self.device is not None and is_capturing(self.device)
+
+
+class Pending:
+    """Every collective that a use may have to wait for. Threads share it."""
+
+    def __init__(self) -> None:
+        self._unwaited: OrderedDict[Collective, None] = OrderedDict()  # oldest first
+        self._on_device: OrderedDict[Collective, None] = OrderedDict()  # only an event is left
+        self._reads: RegionIndex[Collective] = RegionIndex()
+        self._writes: RegionIndex[Collective] = RegionIndex()
+        self._lock = threading.RLock()
+
+    def any(self) -> bool:
+        if self._on_device:
+            with self._lock:
+                while self._on_device and (oldest := next(iter(self._on_device))).is_over():
+                    del self._on_device[oldest]
+                    self._forget(oldest)
+        return bool(self._unwaited or self._on_device)
+
+    def all(self) -> list[Collective]:
         with self._lock:
-            work = self.work
-            if not self.tensors or self.failure is not None or (work is None and is_batching()):
-                return
-            if work is None:
-                # NCCL gives no work for the members of a batch, so wait for the whole device.
-                if stream is not None:
-                    torch.accelerator.synchronize(self.device)
-            elif stream not in self._streams:
-                try:
-                    with writing_with_modes_disabled(
-                        self.tensors
-                    ):  # gloo's reduce-scatter copies in here
-                        work.wait(timeout) if timeout else work.wait()
-                except RuntimeError as error:
-                    if timeout and not work.is_completed():
-                        raise  # only this wait has run out
-                    self.failure = str(error)
-                    return
-                self._streams.add(stream)
-            if work is None or stream is None or work.is_completed():
-                self._forget()
+            return [*self._on_device, *self._unwaited]
 
-    def _forget(self) -> None:
-        for owner in self.owners:
-            owner.pop(self, None)
-        self.tensors = ()
-        self.work = self.future = self.handle = self._note_wait = None
+    def count_unwaited(self) -> int:
+        return len(self._unwaited)
 
+    def oldest_unwaited(self, count: int, skip: int = 0) -> list[Collective]:
+        with self._lock:
+            return list(islice(self._unwaited, skip, skip + count))
 
-class Handle(dist.Work):
-    """What the caller gets in place of torch's work. It may be waited for any number of times."""
+    def in_the_way(self, reads: Sequence[Region], writes: Sequence[Region]) -> list[Collective]:
+        """Those that write to `reads`, and those that touch `writes`."""
+        with self._lock:
+            writers = self._writes.overlapping(chain(reads, writes))
+            return list(dict.fromkeys(chain(writers, self._reads.overlapping(writes))))
 
-    _orphans: ClassVar[deque["Handle"]] = deque(maxlen=1024)
+    def add(self, collective: Collective, reads: list[Region], writes: list[Region]) -> None:
+        with self._lock:
+            self._unwaited[collective] = None
+            self._reads.add(collective, reads)
+            self._writes.add(collective, writes)
 
-    def __init__(self, transfer: Transfer, work: dist.Work) -> None:
-        super().__init__()
-        self.transfer = transfer
-        self._work: Any = work
-        self._waited = False
+    def mark_waited(self, collective: Collective, has_event: bool) -> None:
+        with self._lock:
+            self._unwaited.pop(collective, None)
+            if has_event:
+                self._on_device[collective] = None
+            else:
+                self._forget(collective)
 
-    def __del__(self) -> None:
-        # C++, DDP's reducer for one, may be about to wait, and would hang without this object.
-        # So it lives on for a while, holding no tensor.
-        if not self._waited:
-            self._work = None
-            self._orphans.append(self)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self.transfer.wait(timeout)
-        self._waited = True
-        return True
-
-    def is_completed(self) -> bool:
-        return self.transfer.poll()
-
-    def get_future(self) -> Any:
-        future = self._work.get_future()
-        if self.transfer.work is not None:
-            self.transfer.future = future
-        return future
-
-    def _source_rank(self) -> int:
-        return source_rank(self._work)
-
-    def __getattribute__(self, name: str) -> Any:
-        # `__getattr__` would not do: the base class has these methods, and knows nothing.
-        inherited = name in vars(dist.Work) and name not in vars(Handle)
-        if inherited and name not in ("boxed", "unbox") and not name.startswith(("__", "_pybind")):
-            return getattr(self._work, name)
-        return super().__getattribute__(name)
+    def _forget(self, collective: Collective) -> None:
+        self._reads.remove(collective)
+        self._writes.remove(collective)
+        while collective.owners:
+            collective.owners.pop().pop(collective, None)
 
 
-def _origin(operator: str) -> tuple[str, str]:
-    """The collective as the user spelled it, and the line that did."""
-    name, site = operator.strip("_"), None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if module == API_MODULE:  # the outermost counts, since users' modes may lie between
-            name, site = frame.f_code.co_name, None
-        elif site is None and module.partition(".")[0] not in ("torch", "modestack", "contextlib"):
-            site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return name, site or "an unknown line"
+pending = Pending()
 
 
-def wait_for(reads: Sequence[Region], writes: Sequence[Region]) -> None:
+def use(reads: Iterable[Tensor], writes: Iterable[Tensor], whole_storage: bool = False) -> None:
     """Waits for whatever writes to `reads`, and for whatever touches `writes`."""
-    for transfer in list(pending):
-        if transfer.blocks(reads, writes):
-            transfer.wait()
-
-
-def make_room() -> None:
-    """Drops what is over and, at the limit, waits for the oldest."""
-    if is_tracing():  # a trace must not depend on timing
-        return
-    for transfer in list(pending):
-        transfer.poll()
-    waiting = list(pending)
-    if len(waiting) < Transfer.limit or is_batching():
-        return
-    # The oldest may need a message that we have yet to send, so this wait must be one that we can
-    # walk away from. A timeout would not do: on gloo it closes the connection.
-    waiter = threading.Thread(target=waiting[0].finish, daemon=True)
-    waiter.start()
-    waiter.join(Transfer.patience)
-    if waiter.is_alive():
-        Transfer.limit *= 2
-    elif waiting[0].failure is not None:
-        waiting[0].wait()
+    with no_torch_function():
+        found = regions(reads), regions(writes, whole_storage)
+    for collective in pending.in_the_way(*found):
+        collective.wait()

@@ -27,7 +27,7 @@ def stale_and_right(late, start, read):
     out = late.mine()
     with late.held():
         works = start(late, out)
-        stale = read(out) if late.device == "cpu" else None  # NCCL's first call blocks
+        stale = read(out) if late.is_certain else None
     wait(works)
     return stale, read(out)
 
@@ -93,7 +93,7 @@ READS = {
     "tensor of items": lambda t: torch.tensor([t[0], t[1]]).tolist(),
     "legacy tensor of items": lambda t: torch.Tensor([t[0], t[1]]).tolist(),
     "tensor": lambda t: torch.asarray(t, copy=True).tolist(),
-    "new_tensor": lambda t: torch.zeros(1).new_tensor(t).tolist(),
+    "new_tensor": lambda t: torch.zeros(1, device=t.device).new_tensor(t).tolist(),
     "beyond a view": lambda t: torch.as_strided_copy(t[:0], (4,), (1,)).tolist(),
     "deepcopy": lambda t: copy.deepcopy(t).tolist(),
     "pickle": lambda t: pickle.loads(pickle.dumps(t)).tolist(),
@@ -108,6 +108,8 @@ READS = {
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", READS)
 def test_each_way_to_read_waits(late, way, name):
+    if (name, late.device) == ("dlpack", "sim"):
+        pytest.skip("DLPack cannot describe sim")
     stale, right = stale_and_right(late, COLLECTIVES["all_reduce"], READS[name])
     with way.block():
         t = way.wrap(late.mine())
@@ -127,7 +129,7 @@ def test_a_collective_started_in_inference_mode_may_end_outside_it(late, way):
 
 @pytest.mark.parametrize(
     "grow",
-    [lambda t: t[4:].resize_(10_000), lambda t: torch.ones(10_000, out=t[4:4])],
+    [lambda t: t[4:].resize_(10_000), lambda t: torch.ones(10_000, out=t[4:4], device=t.device)],
     ids=["resize_", "out"],
 )
 def test_growing_another_slice_waits_before_it_moves_the_storage(late, way, grow):
@@ -140,9 +142,9 @@ def test_growing_another_slice_waits_before_it_moves_the_storage(late, way, grow
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize("spelling", ["ours", "torch's"])
+@pytest.mark.parametrize("whose", ["ours", "torch's"])
 @pytest.mark.parametrize("where", ["around forward", "around both", "in the function"])
-def test_a_checkpoints_recompute_waits(late, where, spelling, use_reentrant, request):
+def test_a_checkpoints_recompute_waits(late, where, whose, use_reentrant, request):
     def scaled(x):
         t = late.mine()
         with auto_wait() if where == "in the function" else nullcontext():
@@ -151,10 +153,10 @@ def test_a_checkpoints_recompute_waits(late, where, spelling, use_reentrant, req
             return x * (t + 0)
 
     x = late.full(1).requires_grad_()
-    if spelling == "torch's":
+    if whose == "torch's":
         ms.install()
         request.addfinalizer(ms.uninstall)
-    checkpoint = ms.checkpoint if spelling == "ours" else torch.utils.checkpoint.checkpoint
+    checkpoint = ms.checkpoint if whose == "ours" else torch.utils.checkpoint.checkpoint
     with auto_wait() if where == "around both" else nullcontext():
         with auto_wait() if where == "around forward" else nullcontext():
             y = checkpoint(scaled, x, use_reentrant=use_reentrant)
@@ -197,7 +199,7 @@ def test_a_sparse_tensor_waits(late):
     [
         lambda t: t.zero_(),
         lambda t: t[1:].mul_(0),
-        lambda t: torch.zeros(4, out=t),
+        lambda t: torch.zeros(4, out=t, device=t.device),
         lambda t: torch.batch_norm(
             torch.zeros(2, 4, device=t.device), None, None, t, t.clone(), True, 1.0, 1e-5, False
         ),
@@ -274,7 +276,7 @@ def test_backward_waits_for_a_saved_tensor(late, way):
             work.wait()
         return weight.grad.tolist()
 
-    assert late.device != "cpu" or gradient(BARE, early=True) == [1] * 4 or late.rank
+    assert not late.is_certain or gradient(BARE, early=True) == [1] * 4 or late.rank
     assert gradient(way, early=False) == [3] * 4
 
 
@@ -297,9 +299,10 @@ def test_hooks_may_start_collectives_and_read_them(late, around):
 def test_ddp_trains_inside_the_block(late):
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1).to(late.device)
-    model.unused = torch.nn.Parameter(late.full(1))
+    finds_unused = late.device != "sim"  # For that DDP pins memory from C++, which sim cannot.
+    model.unused = torch.nn.Parameter(late.full(1), requires_grad=finds_unused)
     with auto_wait():
-        ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds_unused)
         for _ in range(3):
             ddp(late.mine()).sum().backward()
         assert model.weight.grad.tolist() == [[4.5] * 4]

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import modestack as ms
-from helpers.late_rank import COLLECTIVES, DELAY
+from helpers.late_rank import COLLECTIVES, DELAY, wait
 from modestack.distributed import CommTensor, auto_wait
-from modestack.distributed._async.pending import Transfer
+from modestack.distributed._async import draining
+from modestack.distributed._async.pending import pending
 
 pytestmark = [
     pytest.mark.ranks(2),
@@ -126,9 +127,27 @@ def test_an_unused_failure_is_raised_on_leaving_and_hides_nothing(late, impatien
         assert ms.stack() == ()
 
 
-@pytest.mark.parametrize("name", ["all_reduce", "irecv", "reduce_scatter_tensor"])
+@pytest.mark.parametrize("name", ["irecv", "batch_isend_irecv", "all_reduce"])
+def test_an_exception_does_not_wait_for_what_the_other_rank_has_yet_to_do(late, name, monkeypatch):
+    monkeypatch.setattr(draining, "GRACE", 0.05)
+    wait(COLLECTIVES[name](late, right := late.mine()))
+    out = late.mine()
+    with late.held(), pytest.raises(KeyError) as caught, auto_wait():
+        works = COLLECTIVES[name](late, out)
+        raise KeyError
+    if late.rank == 0 and late.is_certain:
+        assert f"did not wait for {name}, started at" in caught.value.__notes__[0]
+    with auto_wait():
+        assert out.tolist() == right.tolist()
+    wait(works)
+
+
+@pytest.mark.parametrize(
+    "name", ["all_reduce", "irecv", "batch_isend_irecv", "reduce_scatter_tensor"]
+)
 def test_a_long_loop_holds_few_tensors(late, way, name, monkeypatch):
-    monkeypatch.setattr(Transfer, "limit", 8)
+    monkeypatch.setattr(draining, "LIMIT", 8)
+    monkeypatch.setattr(draining, "SHORT_PATIENCE", 10)
     storages, most = [], 0
     with way.block():
         for _ in range(40):
@@ -137,29 +156,78 @@ def test_a_long_loop_holds_few_tensors(late, way, name, monkeypatch):
             COLLECTIVES[name](late, way.wrap(plain))
             most = max(most, sum(ref() is not None for ref in storages))
         del plain
-    assert most <= 8 + 3  # gloo's two threads each keep their last work
-    for transfer in list(ms.distributed._async.pending.pending):
-        transfer.wait()
+    draining.wait_for_all(pending.all())
+    assert most <= 8 + 3  # Gloo's two threads each keep their last work.
 
 
-def test_waiting_lets_go_of_the_tensor(late, way):
+@pytest.mark.parametrize("by", ["handle", "use"])
+@pytest.mark.parametrize("name", ["irecv", "batch_isend_irecv"])
+def test_waiting_lets_go_of_the_tensor(late, way, name, by):
     with way.block():
         plain = late.mine()
         storage = weakref.ref(plain.untyped_storage())
-        COLLECTIVES["irecv"](late, way.wrap(plain)).wait()
-        del plain
+        works = COLLECTIVES[name](late, way.wrap(plain))
+        wait(works) if by == "handle" else way.wrap(plain).zero_()
+        del plain, works
         assert storage() is None
+    draining.wait_for_all(pending.all())
 
 
-def test_the_limit_gives_way_rather_than_deadlock(late, monkeypatch):
-    if late.device != "cpu":
-        pytest.skip("NCCL needs such sends and receives batched")
-    monkeypatch.setattr(Transfer, "limit", 4)
-    monkeypatch.setattr(Transfer, "patience", 0.05)
-    inbox = [late.full(-1) for _ in range(10)]
+def test_using_a_member_of_a_batch_waits_for_no_other_collective(late, way):
+    other_group = dist.new_group()
+    dist.all_reduce(other := late.mine(), group=other_group)
+    wait(COLLECTIVES["batch_isend_irecv"](late, late.mine()))
+    with way.block():
+        works = COLLECTIVES["batch_isend_irecv"](late, out := way.wrap(late.mine()))
+        with late.held():
+            work = dist.all_reduce(other, group=other_group, async_op=True)
+            assert out.tolist() == [late.peer + 1] * 4
+        wait([*works, work])
+
+
+def test_the_future_of_a_batch_is_not_trusted(late, way):
+    if late.device == "cpu":
+        pytest.skip("gloo has no future for a send or a receive")
+    wait(COLLECTIVES["batch_isend_irecv"](late, late.mine()))
+    with way.block():
+        with late.held():
+            (work,) = COLLECTIVES["batch_isend_irecv"](late, out := way.wrap(late.mine()))
+            work.get_future().wait()
+        assert out.tolist() == [late.peer + 1] * 4
+
+
+def test_a_handle_says_when_the_device_has_finished(late, way):
+    with way.block():
+        work = dist.all_reduce(way.wrap(late.mine()), async_op=True)
+        assert work.wait()
+        assert late.device != "sim" or not work.is_completed()
+        assert work.wait(timedelta(seconds=20)) and work.is_completed()
+
+
+def test_each_stream_that_uses_the_tensor_waits(late, way):
+    if late.device != "cuda":
+        pytest.skip("it needs streams")
+    dist.all_reduce(late.mine() * 2)
+    sides = torch.cuda.Stream(), torch.cuda.Stream()
+    with way.block():
+        t = way.wrap(late.mine())
+        torch.cuda.synchronize()
+        with late.held():
+            dist.all_reduce(t, async_op=True)
+        results = []
+        for side in sides:
+            with torch.cuda.stream(side):
+                results.append(t * 2)
+    torch.cuda.synchronize()
+    assert [result.tolist() for result in results] == [[6] * 4] * 2
+
+
+@pytest.mark.parametrize("columns", [False, True], ids=["rows", "columns"])
+def test_the_limit_gives_way_rather_than_deadlock(late, columns, monkeypatch):
+    monkeypatch.setattr(draining, "LIMIT", 4)
+    table = late.full(-1, 80).view(2, 40).t() if columns else late.full(-1, 80).view(40, 2)
     with auto_wait():
-        for tag, t in enumerate(inbox):
-            dist.irecv(t, late.peer, tag=tag)
-        for tag in range(10):
-            dist.isend(late.full(tag), late.peer, tag=tag)
-        assert [t[0].item() for t in inbox] == list(range(10))
+        with late.held():
+            for n, t in enumerate(table):
+                dist.isend(late.full(n, 2), 0) if late.rank else dist.irecv(t, 1)
+        assert late.rank or table.tolist() == [[n, n] for n in range(40)]

@@ -1,4 +1,4 @@
-"""What can be shown without peers: overlap, streams, and `CommTensor` as an ordinary tensor."""
+"""What can be shown without peers: overlap, and `CommTensor` as an ordinary tensor."""
 
 import copy
 import ctypes
@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 import modestack as ms
 from modestack.distributed import CommTensor, auto_wait
-from modestack.distributed._async import pending
-from modestack.distributed._async.memory_regions import regions
+from modestack.distributed._async.memory_regions import RegionIndex, regions
+from modestack.distributed._async.pending import Collective, pending
 
 
 def random_view(buffer, rng):
@@ -45,31 +45,20 @@ def test_column_blocks_of_a_large_matrix_are_disjoint():
     assert not left.overlaps(right)
 
 
-class StreamWork:
-    """Work as NCCL documents it: `wait` orders one stream, and returns before the work is done."""
-
-    def __init__(self, current):
-        self.current, self.waits, self.done = current, [], False
-
-    def wait(self):
-        self.waits.append(self.current[0])
-
-    def is_completed(self):
-        return self.done
-
-
-def test_each_stream_waits_once(monkeypatch):
-    current, t = ["a"], torch.zeros(2)
-    monkeypatch.setattr(pending, "_stream", lambda device: current[0])
-    work = StreamWork(current)
-    transfer = pending.Transfer("all_reduce", work, [], [t], None)
-    transfer.join(pending.pending)
-    for current[0] in "aabab":
-        CommTensor(t) + 1
-    assert work.waits == ["a", "b"]
-    work.done = True
-    pending.make_room()
-    assert transfer not in pending.pending
+def test_the_index_finds_exactly_the_regions_that_overlap():
+    rng, buffer, index = random.Random(0), torch.zeros(192, dtype=torch.uint8), RegionIndex()
+    filed, hits = {}, 0
+    for number in range(600):
+        found = regions([random_view(buffer, rng)])
+        expected = {n for n, ours in filed.items() for x in ours for y in found if x.overlaps(y)}
+        assert set(index.overlapping(found)) == expected
+        hits += len(expected)
+        filed[number] = found
+        index.add(number, found)
+        if rng.random() < 0.5:
+            index.remove(gone := rng.choice(list(filed)))
+            del filed[gone]
+    assert hits > 100
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
@@ -173,13 +162,15 @@ def in_flight(tensor):
     with ms.suspend_all():
         tensor = tensor.clone()
         work = Arrival(tensor)
-    pending.Transfer("irecv", work, [], [tensor], None).join(pending.pending)
+    collective = Collective("recv_", None, uses_streams=False)
+    collective.work = work
+    collective.add([], [tensor], [])
     return tensor
 
 
 def finish_all():
-    for transfer in list(pending.pending):
-        transfer.wait()
+    for collective in pending.all():
+        collective.wait()
 
 
 def assigned(index):

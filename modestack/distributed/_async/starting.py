@@ -1,0 +1,142 @@
+"""Starts a collective, and notes it as pending."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from modestack._torch.collectives import (
+    group_of,
+    has_side_effect,
+    intercept_batch_ends,
+    is_batching,
+    is_broadcast_source,
+    is_tracing,
+    retarget_traced_call,
+    trace_wait,
+    uses_streams,
+)
+from modestack._torch.data_access import inner_tensors, is_wrapper
+from modestack._torch.disable import no_torch_function, writing_with_modes_disabled
+from modestack._torch.operators import Operator, OpOverload, describe
+from modestack._torch.trees import replaced
+from modestack.distributed._async.draining import make_room, wait_for_all
+from modestack.distributed._async.handle import Handle
+from modestack.distributed._async.pending import Collective, Owner, use
+
+# NCCL gives no `Work` for the members of a batch, but one for all of them when the batch ends.
+_open_batches: dict[dist.ProcessGroup | None, Collective] = {}
+
+
+def start(
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    owner: Owner | None,
+) -> Any:
+    """Runs a c10d operator after those that it depends on, and puts our handle in its result."""
+    arguments = op.named(args, kwargs)
+    reads, writes, _ = op.tensors_by_use(arguments)
+    if is_broadcast_source(op.op, arguments):
+        reads, writes = writes, reads
+    if not (reads or writes):
+        return op.op(*args, **kwargs)
+    use(reads, writes)
+    is_async = arguments.get("async_op", True)
+    if is_async:
+        make_room()
+    # Gloo and NCCL take an address and a count. Given strides, they raise or use the wrong memory.
+    with no_torch_function(), torch.no_grad():
+        copies = {id(t): t.contiguous() for t in (*reads, *writes) if _is_strided(t)}
+    if copies:
+        given, named = replaced((args, kwargs), lambda t: copies.get(id(t), t))
+        result = op.op(*given, **named)
+    else:
+        result = op.op(*args, **kwargs)
+        if not is_async:
+            return result
+    copy_back = [(t, copies[id(t)]) for t in writes if id(t) in copies]
+    boxed = result[-1] if isinstance(result, tuple) else result
+    work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+    collective = _collective_for(op, arguments, work, (reads or writes)[0])
+
+    # A copy that is left for later is hidden from tracers, and cannot be made on fake tensors.
+    later = is_async and not (copy_back and (is_tracing() or is_wrapper(writes[0])))
+    if collective is not None and not collective.is_waited:
+        if work is not None and (copy_back or not isinstance(work, Handle)):
+            boxed = Handle(collective, writes if copy_back else None).boxed()
+        if copies or not isinstance(work, Handle):
+            collective.add([*reads, *copies.values()], writes, _aliased(copy_back) if later else [])
+        collective.join(owner)
+        if later:
+            copy_back = []
+        else:
+            collective.wait()
+    with no_torch_function(), torch.no_grad():
+        for target, source in copy_back:
+            target.copy_(source)
+    if copies:
+        retarget_traced_call(op.op, run_on_contiguous_copies)
+    return (args[0] if copies else result[0], boxed) if isinstance(result, tuple) else boxed
+
+
+@has_side_effect
+def run_on_contiguous_copies(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Stands in a trace for a collective whose copies the tracer could not see."""
+    started: Owner = {}
+    result = start(describe(op), args, kwargs, started)
+    wait_for_all(list(started))
+    return result
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    """A subclass is left to copy its own inner tensor, as `CommTensor` does."""
+    dense = tensor.layout is torch.strided and not tensor.is_nested
+    return dense and not tensor.is_contiguous() and not inner_tensors(tensor)
+
+
+def _aliased(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """A collective does not bump its output's version, so the later copy goes through `.data`."""
+    if not copies:
+        return []
+    with writing_with_modes_disabled([target for target, _ in copies]):
+        return [(target.data, source) for target, source in copies]
+
+
+def _collective_for(
+    op: Operator, arguments: dict[str, Any], work: dist.Work | None, tensor: Tensor
+) -> Collective | None:
+    """None if the call is over, or runs on the current stream."""
+    if isinstance(work, Handle):  # An outer block, or a CommTensor, has seen it already.
+        return work.collective
+    if work is None and not (arguments.get("async_op", True) and is_batching()):
+        return None
+    group = group_of(arguments)
+    if work is None and group in _open_batches:
+        return _open_batches[group]
+    with no_torch_function():
+        device = tensor.device
+    if group is None or device.type in ("cpu", "meta") or is_wrapper(tensor):
+        collective = Collective(op.name, None, uses_streams=False)
+    else:
+        collective = Collective(op.name, device, uses_streams(group, device))
+    if work is None:
+        _open_batches[group] = collective
+        intercept_batch_ends(_end_batch)
+    else:
+        collective.work, collective.note_wait = work, trace_wait(op.op)
+    return collective
+
+
+def _end_batch(group: dist.ProcessGroup, end: Callable[[], dist.Work | None]) -> dist.Work | None:
+    batch = _open_batches.pop(group, None)
+    if batch is None:
+        return end()
+    try:
+        batch.work = end()
+    finally:
+        if batch.work is None:
+            batch.release()
+    return None if batch.work is None else Handle(batch)
