@@ -46,9 +46,8 @@ class Handle(PythonWork):
 
     @override
     def result(self) -> list[Tensor]:
-        result: list[Tensor] = self._work.result()
         if self._outputs is None:
-            return result
+            return list(self._work.result())
         self.wait()
         return self._outputs
 

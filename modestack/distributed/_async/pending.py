@@ -90,9 +90,15 @@ class Collective:
         future, work = self.future, self.work
         if work is None:
             return
-        # Gloo runs a future's callbacks before it completes the work, so one would hang below.
-        # NCCL's future is done from the start, and that of a batch orders no stream.
-        if not self.uses_streams and future and future.done() and not work.is_completed():
+        # Gloo's threads run a future's callbacks before they complete the work, so one would hang
+        # below. NCCL's future is done from the start, and that of a batch orders no stream.
+        is_main = threading.get_ident() == threading.main_thread().ident
+        if (
+            not (self.uses_streams or is_main)
+            and future
+            and future.done()
+            and not work.is_completed()
+        ):
             future.wait()
             self._copy_back()
             return
