@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import init
+from torch.nn import Parameter, init
 
 from modestack._torch.cpu_only import PRIVATE_SAMPLERS
 
@@ -50,7 +50,10 @@ def _call_on(
     def move(key: int | str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if key == unread:  # the same strides, because they decide which number lands where
+        if key == unread:
+            if type(value) not in (Tensor, Parameter):  # A DTensor must stay one, with its shards.
+                return torch.empty_like(value, device=source)
+            # The strides decide which number lands where, and `empty_like` keeps only dense ones.
             return torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=source
             )

@@ -46,6 +46,7 @@ SYNCS = {
     "bincount": lambda t: t.index.bincount(),
     "mask": lambda t: t.x[t.mask],
     "write through a mask": lambda t: t.x.__setitem__(t.mask, t.x + 1),
+    "add through a mask": lambda t: t.x.index_put_((t.mask,), t.x[0] + 1, accumulate=True),
     "cpu indices": lambda t: t.x[t.host.long()],
     "list of indices": lambda t: t.x[[0, 2]],
     "repeat_interleave": lambda t: t.x.repeat_interleave(t.index),

@@ -86,4 +86,6 @@ def _is_masked_fill(given: dict[str, Any]) -> bool:
     """`x[mask] = 0` needs no count of the mask."""
     indices = [index for index in given["indices"] if index is not None]
     is_one_value = not isinstance(given["values"], Tensor) or given["values"].numel() == 1
-    return len(indices) == 1 and _is_mask(indices[0]) and is_one_value
+    return (
+        len(indices) == 1 and _is_mask(indices[0]) and is_one_value and not given.get("accumulate")
+    )
