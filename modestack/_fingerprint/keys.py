@@ -11,8 +11,8 @@ A key is `(form, kind, content)`, where `kind` is the value's type:
 | MEMBERS | the same, as a frozenset                                         |
 | FIELDS  | `(label, key)` pairs                                             |
 
-The content of a large container or object is wrapped in `Parts`, so that the work of making, hashing
-and comparing a key grows with the number of distinct values, not of paths to them.
+The content of a large container or object is wrapped in `Parts`. So the work of making, hashing and
+comparing a key grows with the number of distinct values, not with the number of paths to them.
 """
 
 import contextlib

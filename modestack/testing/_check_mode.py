@@ -1,6 +1,6 @@
 """`check_mode`: tries a mode for the faults that hand-written modes usually have.
 
-It is told nothing about the mode. It compares the mode with itself: one spelling with another,
+It is told nothing about the mode. It compares the mode with itself: one variant with another,
 compiled with eager, checkpointed with not.
 """
 
@@ -10,6 +10,7 @@ import itertools
 import logging
 import operator
 import random
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,11 +23,14 @@ import modestack as ms
 from modestack._torch.disable import no_torch_function, torch_function_again
 from modestack._torch.dispatch_modes import TorchDispatchMode
 from modestack._torch.function_modes import DeviceContext, ThreadState, entries, modes_apply, push
+from modestack._torch.names import name_of
+from modestack._torch.trees import leaves
+from modestack.testing._handled_calls import handled_by, probe_for
 from modestack.testing._sample_calls import COMMON, Probe, function_of, operands, probes, same
 
 MakeMode = Callable[[], TorchFunctionMode]
 
-_CLOSELY = 8  # how many of the calls that the mode changes are compiled and checkpointed
+_CLOSELY = 8  # how many of the calls that the mode changes are compiled
 
 
 def check_mode(make_mode: MakeMode) -> None:
@@ -44,23 +48,33 @@ def check_mode(make_mode: MakeMode) -> None:
         mode = make_mode()
         if not isinstance(mode, TorchFunctionMode):
             raise TypeError(f"{make_mode!r} returned {mode!r}, which is not a TorchFunctionMode")
+        made_up = {func: _trial(probe_for, func) for func in handled_by(mode)}
+        handled = [probe for probe in made_up.values() if isinstance(probe, Probe)]
+        tried = [*probes(), *handled]
         outcomes = {
             form: _trial(_twice, make_mode, function_of(form))
-            for probe in probes()
+            for probe in tried
             for form in probe.forms
         }
         if all(isinstance(outcome, Exception) for outcome in outcomes.values()):
             form, error = next(iter(outcomes.items()))
             raise AssertionError(f"Every call fails under the mode: `{form}` {_says(error)}.")
-        chosen = _choose(outcomes)
+        changed = [probe for probe in tried if _is_changed(probe, outcomes)]
         found = [
-            _broken_handler(outcomes),
-            _missed_spelling(make_mode, outcomes),
-            _cut_off_layers(make_mode),
-            _changed_stack(make_mode),
-            _unlike_eager(make_mode, chosen),
-            _wrong_gradients(make_mode, chosen),
+            _broken_handler(tried, outcomes),
+            _missed_variant(make_mode, tried, outcomes),
+            _cut_off_layers(make_mode, tried),
+            _changed_stack(make_mode, tried),
+            _unlike_eager(make_mode, _choose(changed[:_CLOSELY], outcomes)),
+            _failing_backward(make_mode, tried, outcomes),
+            _wrong_gradients(make_mode, _choose([*changed, *handled], outcomes)),
         ]
+    if untried := [name_of(f) for f, probe in made_up.items() if not isinstance(probe, Probe)]:
+        warnings.warn(
+            f"check_mode could not make up a call of {', '.join(untried)}, which "
+            f"{type(mode).__name__} handles. Test that yourself, forward and backward.",
+            stacklevel=2,
+        )
     if faults := [f"\n- {fault}" for fault in found if fault]:
         count = "a fault" if len(faults) == 1 else f"{len(faults)} faults"
         raise AssertionError(f"{type(mode).__name__} has {count}:{''.join(faults)}")
@@ -115,18 +129,17 @@ def _plain(form: str) -> Any:
 
 
 def _says(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    first_line = str(error).strip().partition("\n")[0].partition(" Hint: ")[0].rstrip(".")
     return f"raises {type(error).__name__} ({first_line})"
 
 
-def _choose(outcomes: dict[str, Any]) -> list[str]:
-    """Expressions for the costly checks: some that the mode changes, and the commonest calls."""
+def _is_changed(probe: Probe, outcomes: dict[str, Any]) -> bool:
+    return any(not same(outcomes[form], _plain(probe.forms[0])) for form in probe.forms)
 
-    def is_changed(probe: Probe) -> bool:
-        return any(not same(outcomes[form], _plain(probe.forms[0])) for form in probe.forms)
 
-    changed = list(itertools.islice(filter(is_changed, probes()), _CLOSELY))
-    forms = [form for probe in changed for form in probe.forms]
+def _choose(wanted: list[Probe], outcomes: dict[str, Any]) -> list[str]:
+    """Expressions for a costly check: those of these probes, and the commonest calls."""
+    forms = [form for probe in wanted if probe.repeats for form in probe.forms]
     forms += [probe.forms[0] for probe in probes()[:COMMON]]
     return [form for form in dict.fromkeys(forms) if not isinstance(outcomes[form], Exception)]
 
@@ -136,9 +149,9 @@ def _repeats(make_mode: MakeMode, source: str, outcome: Any) -> bool:
     return same(_trial(_twice, make_mode, function_of(source)), outcome)
 
 
-def _broken_handler(outcomes: dict[str, Any]) -> str | None:
+def _broken_handler(tried: list[Probe], outcomes: dict[str, Any]) -> str | None:
     # A mode may refuse a call, or expect more of its tensors. These are slips whatever it is for.
-    for probe in probes():
+    for probe in tried:
         form, outcome = probe.forms[0], outcomes[probe.forms[0]]
         is_typo = isinstance(outcome, AttributeError) and isinstance(outcome.obj, ms.Call)
         if is_typo or isinstance(outcome, NameError | RecursionError):
@@ -148,8 +161,10 @@ def _broken_handler(outcomes: dict[str, Any]) -> str | None:
     return None
 
 
-def _missed_spelling(make_mode: MakeMode, outcomes: dict[str, Any]) -> str | None:
-    for probe in probes():
+def _missed_variant(
+    make_mode: MakeMode, tried: list[Probe], outcomes: dict[str, Any]
+) -> str | None:
+    for probe in tried:
         first, *others = probe.forms
         for other in others:
             if same(outcomes[first], outcomes[other]):
@@ -209,9 +224,9 @@ def _kernels(make_mode: Callable[[], Any], form: str) -> _Kernels:
     return kernels  # type: ignore[no-any-return]
 
 
-def _cut_off_layers(make_mode: MakeMode) -> str | None:
+def _cut_off_layers(make_mode: MakeMode, tried: list[Probe]) -> str | None:
     # A mode may answer a call itself, or peek at values unseen. It may not do the work unseen.
-    for probe in probes():
+    for probe in tried:
         seen = _trial(_kernels, make_mode, probe.forms[0])
         if isinstance(seen, Exception) or not seen.around:
             continue
@@ -237,7 +252,7 @@ def _loses_default_device(make_mode: MakeMode) -> bool:
             placed.append(has_scope or call["device"] is not None)
             return call.proceed()
 
-    # The trial ends by putting the stack back, so a mode that damages it cannot hide the answer.
+    # The trial ends by putting the stack back, so a mode that corrupts it cannot hide the answer.
     ms.set_default_device("meta")
     Watch().__enter__()
     make_mode().__enter__()
@@ -249,7 +264,7 @@ def _state() -> object:
     return [id(layer.mode) for layer in ms.stack()], modes_apply()
 
 
-def _changed_stack(make_mode: MakeMode) -> str | None:
+def _changed_stack(make_mode: MakeMode, tried: list[Probe]) -> str | None:
     def after_block(error: Exception | None) -> bool:
         push(_Below())
         before = _state()
@@ -276,15 +291,16 @@ def _changed_stack(make_mode: MakeMode) -> str | None:
         return f"The stack is left changed when the mode's block ends; {advice}."
     if _trial(after_block, RuntimeError("check_mode has raised this")) is True:
         return f"The stack is left changed after an exception in the mode's block; {advice}."
-    for probe in probes():
+    for probe in tried:
         if _trial(after_call, probe.forms[0]) is True:
             return f"The stack is left changed after an exception in `{probe.forms[0]}`; {advice}."
     return None
 
 
 def _unlike_eager(make_mode: MakeMode, forms: list[str]) -> str | None:
-    # Torch 2.11 compiles these without asking any mode, which no mode can help.
-    forms = [form for form in forms if not form.startswith(("torch.tensor", "torch.as_tensor"))]
+    # Dynamo shows no mode a property, nor on torch 2.11 these factories. No mode can help that.
+    hidden = re.compile(r"^torch\.(as_)?tensor|\.__[gs]et__\(")
+    forms = [form for form in forms if not hidden.search(form)]
     source = f"[{', '.join(forms)}]"
 
     def compiled(make: Callable[[], Any]) -> Any:
@@ -304,6 +320,36 @@ def _unlike_eager(make_mode: MakeMode, forms: list[str]) -> str | None:
                 f"Compiled results are unlike eager ones: `{form}` gives another result under "
                 "torch.compile, which traces a handler once and may show it the graph's own calls."
             )
+    return None
+
+
+def _backward(make_mode: Callable[[], Any], form: str, from_leaves: bool) -> None:
+    values = operands()
+    for name in "xy":
+        leaf = values[name].requires_grad_()
+        values[name] = leaf if from_leaves else leaf.clone()
+    with make_mode():
+        result = function_of(form)(**values)
+    # A call such as `x[0] = y[0]` returns nothing, and leaves its result in x.
+    if outputs := [t for t in leaves((result, values["x"])) if t.requires_grad]:
+        torch.autograd.backward(outputs, [torch.ones_like(t) for t in outputs])
+
+
+def _failing_backward(
+    make_mode: MakeMode, tried: list[Probe], outcomes: dict[str, Any]
+) -> str | None:
+    forms = [form for probe in tried for form in probe.forms]
+    for form in (form for form in forms if not isinstance(outcomes[form], Exception)):
+        # Leaves show a write to an input, but a function that works in place refuses them.
+        for from_leaves in (True, False):
+            error = _trial(_backward, make_mode, form, from_leaves)
+            if error is None:
+                break
+            if _trial(_backward, contextlib.nullcontext, form, from_leaves) is None:
+                return (
+                    f"Backward fails: with inputs that require grad, `{form}` {_says(error)}; a "
+                    "handler must not write into its inputs, or into a result that autograd saved."
+                )
     return None
 
 

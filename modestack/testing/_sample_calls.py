@@ -5,8 +5,10 @@ result, are kept, so no list here needs to know what a release of torch accepts.
 """
 
 import ast
+import contextlib
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modestack._torch import schemas
+from modestack._torch.names import name_of
 
 # Functions that modes often handle come first, for the checks that have time for only a few.
 _COMMON = "relu add mul matmul mm sub div sin exp tanh sigmoid softmax sum mean"
@@ -73,6 +76,7 @@ class Probe:
 
     forms: tuple[str, ...]
     result: Any
+    repeats: bool = True  # false if the result is uninitialised memory, or an address
 
 
 def operands() -> dict[str, Any]:
@@ -86,8 +90,20 @@ def operands() -> dict[str, Any]:
 def _namespace() -> dict[str, Any]:
     """A module outside ours, so its calls count as a user's. Torch 2.11's compiler imports it."""
     module = sys.modules["_modestack_probes"] = ModuleType("_modestack_probes")
-    vars(module).update(torch=torch, F=F)
+    vars(module).update(torch=torch, F=F, Tensor=Tensor)
     return vars(module)
+
+
+def expression_for(func: object) -> str:
+    """A name by which the expressions can call `func`, which is added if torch gives it none."""
+    name = name_of(func)
+    with contextlib.suppress(NameError, AttributeError, SyntaxError):
+        if eval(name, _namespace()) is func:
+            return name
+    name = re.sub(r"\W", "_", name)
+    while _namespace().setdefault(name, func) is not func:
+        name += "_"
+    return name
 
 
 def function_of(source: str) -> Any:
@@ -102,39 +118,40 @@ def same(first: Any, second: Any) -> bool:
         torch.testing.assert_close(first, second, equal_nan=True)
     except AssertionError:
         return False
-    except TypeError:  # not tensors or numbers
+    except (TypeError, ValueError, RuntimeError):  # not numbers or tensors that torch can compare
         return repr(first) == repr(second)
     return True
 
 
 def _keywords(func: Any) -> Iterator[list[str]]:
     if inspect.isfunction(func):
-        yield list(inspect.signature(func).parameters)
+        with contextlib.suppress(ValueError):  # it wraps a builtin
+            yield list(inspect.signature(func).parameters)
     yield ["data"]
+    for schema in schemas.schemas(func):
+        yield [a.name for a in schema if not a.keyword_only]
     for schema in schemas.schemas(schemas.aten(func.__name__)):
         yield [{"self": "input"}.get(a.name, a.name) for a in schema if not a.keyword_only]
 
 
-def _ways_to_call(prefix: str, name: str, arguments: list[str]) -> Iterator[str]:
+def ways_to_call(callee: str, func: Any, source: str) -> Iterator[str]:
     """By position, by keyword, and with only the first argument by position."""
-    if prefix == "Tensor":
-        callee, first = f"{arguments[0]}.{name}", 1
-    else:
-        callee, first = f"{prefix}.{name}", 0
-    yield f"{callee}({', '.join(arguments[first:])})"
-    for names in _keywords(getattr({"torch": torch, "F": F, "Tensor": Tensor}[prefix], name)):
+    call: Any = ast.parse(f"f({source})", mode="eval").body
+    arguments, rest = list(map(ast.unparse, call.args)), list(map(ast.unparse, call.keywords))
+    first = 0
+    if callee.startswith("Tensor.") and arguments:
+        method = ast.Attribute(call.args[0], callee.removeprefix("Tensor."))
+        callee, first = ast.unparse(method), 1
+    yield f"{callee}({', '.join(arguments[first:] + rest)})"
+    for names in _keywords(func):
         if len(names) >= len(arguments):
             named = [f"{key}={value}" for key, value in zip(names, arguments, strict=False)]
-            yield f"{callee}({', '.join(named[first:])})"
-            yield f"{callee}({', '.join([*arguments[first:1], *named[1:]])})"
+            yield f"{callee}({', '.join(named[first:] + rest)})"
+            yield f"{callee}({', '.join(arguments[first:1] + named[1:] + rest)})"
 
 
-def _probe(prefixes: list[str], name: str, source: str) -> Probe | None:
-    call: Any = ast.parse(f"f({source})", mode="eval").body
-    arguments = list(map(ast.unparse, call.args))
-    forms = [form for prefix in prefixes for form in _ways_to_call(prefix, name, arguments)]
-    if name in _OPERATORS:
-        forms.append(f" {_OPERATORS[name]} ".join(arguments))
+def probe_of(forms: list[str]) -> Probe | None:
+    """Those of these expressions that plain torch finds equal to the first, if it runs that one."""
     results = {}
     for form in dict.fromkeys(forms):
         torch.default_generator.manual_seed(0)
@@ -144,7 +161,18 @@ def _probe(prefixes: list[str], name: str, source: str) -> Probe | None:
             if not results:
                 return None
     expected = results[forms[0]]
-    return Probe(tuple(form for form in results if same(results[form], expected)), expected)
+    return Probe(
+        (forms[0], *(f for f in list(results)[1:] if same(results[f], expected))), expected
+    )
+
+
+def _probe(prefixes: list[str], name: str, source: str) -> Probe | None:
+    forms: list[str] = []
+    for prefix in prefixes:
+        forms += ways_to_call(f"{prefix}.{name}", getattr(_namespace()[prefix], name), source)
+    if name in _OPERATORS:
+        forms.append(source.replace(", ", f" {_OPERATORS[name]} "))
+    return probe_of(forms)
 
 
 def _method_probe(name: str) -> Probe | None:

@@ -12,14 +12,16 @@ from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 import modestack as ms
 from modestack.testing import check_mode
+from modestack.testing._handled_calls import probe_for
 
 RELUS = (torch.relu, Tensor.relu, F.relu)
 FAULTS = {
     "broken": "A handler is broken",
-    "spelling": "A spelling or keyword form is missed",
+    "variant": "A spelling or keyword form is missed",
     "lower": "Lower layers are cut off",
     "stack": "The stack is left changed",
     "compile": "Compiled results are unlike eager ones",
+    "backward": "Backward fails",
     "checkpoint": "Gradients are wrong under checkpoint",
 }
 
@@ -152,6 +154,53 @@ class ActsOnlyWithGradients(ms.Mode):
         return call.proceed() * (2 if torch.is_grad_enabled() else 1)
 
 
+class WritesIntoASavedResult(ms.Mode):
+    @ms.handles(F.relu)
+    def leak(self, call):
+        leak = 0.5 * call["input"].clamp(max=0)
+        return call.proceed().add_(leak)
+
+
+@torch.library.custom_op("modestack_tests::grow", mutates_args=())
+def grow(x: Tensor, rate: float, dims: list[int]) -> Tensor:
+    return (x * rate).exp().flip(dims)
+
+
+def _save(ctx, inputs, output):
+    ctx.save_for_backward(output)
+    _, ctx.rate, ctx.dims = inputs
+
+
+def _grow_backward(ctx, grad):
+    return (grad * ctx.saved_tensors[0] * ctx.rate).flip(ctx.dims), None, None
+
+
+grow.register_fake(lambda x, rate, dims: torch.empty_like(x))
+grow.register_autograd(_grow_backward, setup_context=_save)
+
+
+def writing_into_the_result_of(func):
+    class Writes(ms.Mode):
+        @ms.handles(func)
+        def double(self, call):
+            return call.proceed().mul_(2)
+
+    return Writes
+
+
+class WritesIntoItsInput(ms.Mode):
+    @ms.handles(F.hardswish)
+    def clip(self, call):
+        call["input"].clamp_(-1, 1)
+        return call.proceed()
+
+
+class HasATypoInARareHandler(ms.Mode):
+    @ms.handles(F.pixel_shuffle)
+    def watch(self, call):
+        return call.procede()
+
+
 class TwoFaults(MissesTheMethod, StaysOnAfterAnException):
     pass
 
@@ -162,20 +211,26 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 @pytest.mark.parametrize(
     ("mode", "faults", "named"),
     [
-        (MissesTheKeyword, ["spelling"], "weight=y"),
+        (MissesTheKeyword, ["variant"], "weight=y"),
         (CutsOffOneFunction, ["lower"], "torch.ones"),
         (LeaksFromItsHandler, ["stack"], "torch.tril"),
         (DiffersWhenCompiled, ["compile"], "relu"),
         (CountsItsCalls, ["checkpoint"], "sin"),
-        (TwoFaults, ["spelling", "stack"], "2 faults"),
+        (TwoFaults, ["variant", "stack"], "2 faults"),
+        (WritesIntoASavedResult, ["backward"], "relu"),
+        slow(writing_into_the_result_of(grow), ["backward"], "modestack_tests.grow"),
+        slow(writing_into_the_result_of(torch.linalg.inv), ["backward"], "inv"),
+        slow(writing_into_the_result_of(F.softmin), ["backward"], "F.softmin"),
+        slow(WritesIntoItsInput, ["backward"], "F.hardswish"),
+        slow(HasATypoInARareHandler, ["broken"], "pixel_shuffle"),
         slow(ForgetsToReturn, ["broken"], "gives None"),
         slow(HasATypo, ["broken"], "procede"),
         slow(CutsOffEmpty, ["lower"], "torch.empty"),
         slow(ClearsTheDefaultDevice, ["lower"], "default device no longer"),
         slow(HasItsOwnGenerator, ["checkpoint"], "F.linear"),
         slow(ActsOnlyWithGradients, ["checkpoint"], "sin"),
-        slow(MissesTheMethod, ["spelling"], "x.relu()"),
-        slow(MissesARareMethod, ["spelling"], "x.cumsum"),
+        slow(MissesTheMethod, ["variant"], "x.relu()"),
+        slow(MissesARareMethod, ["variant"], "x.cumsum"),
         slow(CutsOffEverything, ["lower"], "relu"),
         slow(StaysOnAfterAnException, ["stack"], "exception in the mode's block"),
         slow(FiresAgainInTheGraph, ["compile"], "mm"),
@@ -219,12 +274,28 @@ class OpensADeviceScope(ms.Mode):
             return call.proceed()
 
 
+class Leaky(ms.Mode):
+    @ms.handles(F.relu)
+    def relu(self, call):
+        return call.redirect(lambda input, inplace=False: F.leaky_relu(input, 0.5, inplace))
+
+
+class DoublesRareFunctions(ms.Mode):
+    @ms.handles(
+        grow, torch.einsum, F.glu, F.conv_transpose1d, torch.fft.rfft, Tensor.T, Tensor.exp_
+    )
+    def double(self, call):
+        return call.proceed() * 2
+
+
 @pytest.mark.parametrize(
     "make_mode",
     [
         Plain,
         slow(BaseTorchFunctionMode),
         slow(ms.Mode),
+        slow(Leaky),
+        slow(DoublesRareFunctions),
         slow(Noisy),
         slow(Shortcuts),
         slow(OpensADeviceScope),
@@ -237,8 +308,23 @@ class OpensADeviceScope(ms.Mode):
         slow(ms.modes.CheckFinite),
     ],
 )
-def test_a_sound_mode_is_not_accused(make_mode):
+def test_a_sound_mode_is_not_accused(make_mode, recwarn):
     assert check_mode(make_mode) is None
+    assert [str(warning.message) for warning in recwarn] == []
+
+
+@pytest.mark.slow
+def test_a_handled_function_that_it_cannot_call_is_named():
+    with pytest.warns(UserWarning, match="could not make up a call of torch.q_scale"):
+        check_mode(writing_into_the_result_of(torch.q_scale))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_it_can_call_nearly_every_function_of_torch_nn_functional():
+    functions = torch.overrides.get_overridable_functions()[F]
+    public = [func for func in functions if not func.__name__.startswith("_")]
+    assert sum(probe_for(func) is None for func in public) <= len(public) // 20
 
 
 def test_the_callers_layers_and_random_state_are_left_alone():
