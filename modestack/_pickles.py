@@ -3,7 +3,8 @@
 import pkgutil
 import sys
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 # Each module that pickles of format 1 name, and where its contents are now. New pickles name the
 # public module instead, so only a private class that moves needs a new row.
@@ -17,7 +18,10 @@ _MOVED = {
     "_install": "_patches.install",
     "_keys": "_fingerprint.keys",
     "_mode": "_scopes.mode",
+    "_placer": "_dispatch.device_mode",
+    "_records": "_pickles",
     "_snapshot": "_carry.snapshot",
+    "_stack": "_stack.state",
     "_suspend": "_scopes.suspend",
     "_use": "_scopes.use",
     "_wrapping": "_carry.decorators",
@@ -25,12 +29,26 @@ _MOVED = {
     "distributed._comm_tensor": "distributed._async.comm_tensor",
 }
 
+# The private classes in those modules that have another name now, or are gone.
+_RENAMED = {
+    "Pin": "_stack.state:PinnedDevice",
+    "Placer": "_dispatch.device_mode:DeviceMode",
+    **dict.fromkeys(["Record", "_Adopted", "_Loan"], "_pickles:Retired"),
+}
+
+
+class Retired(SimpleNamespace):
+    """The fields of an object whose class is gone. What holds it converts it, in `__setstate__`."""
+
+    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
+        vars(self).update(state[1] if isinstance(state, tuple) else state)  # A tuple is for slots.
+
 
 def _find(module: str, name: str) -> object:
     # Tools ask every loaded module for `__file__` and the like, which must import nothing.
     if name.startswith("__"):
         raise AttributeError(name)
-    return pkgutil.resolve_name(f"modestack.{module}:{name}")
+    return pkgutil.resolve_name("modestack." + _RENAMED.get(name, f"{module}:{name}"))
 
 
 def alias_moved_modules() -> None:

@@ -3,13 +3,23 @@
 One mechanism serves functions, generators, coroutines, async generators and tasks.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from modestack._records import ExternalMode, Record
-from modestack._stack.state import State, read, write
+from typing_extensions import override
+
+from modestack._records import (
+    ExternalMode,
+    Marker,
+    ModeRecord,
+    StackRecord,
+    Suspension,
+)
+from modestack._stack.state import State, hidden
+from modestack._stack.sync import commit, read
 from modestack._torch.dynamo import skip_frame, skip_own_frame
-from modestack._torch.function_modes import entries
+from modestack._torch.function_modes import DeviceContext
 
 _T = TypeVar("_T")
 
@@ -22,15 +32,19 @@ class Carrier:
     with the scopes that are open now, and afterwards shares only the default and enabled modes.
     """
 
-    __slots__ = ("away", "beneath", "detached", "held", "own", "steps")
+    __slots__ = ("__weakref__", "beneath", "detached", "missing", "own", "steps")
 
     @skip_frame
     def __init__(self, detached: bool = False) -> None:
         self.detached = detached
         self.steps: Any = None
-        state = read()
-        visible = [r for r in state.records if not r.lasts and r not in state.away]
-        self._keep(visible if detached else [], state)
+        self.own: list[StackRecord] = []
+        self.missing: dict[StackRecord, int] = {}
+        self.beneath: dict[StackRecord, StackRecord] = {}
+        if detached:
+            records = _inherited(read())
+            self.own = [record for record in records if not record.thread_wide]
+            self.beneath = _successors(self.own, records)
 
     def __del__(self) -> None:
         # The garbage collector may reach the inner generator before its wrapper, and would run its
@@ -38,67 +52,118 @@ class Carrier:
         if self.steps is not None and self.own:
             self.run(self.steps.close)
 
-    def _keep(self, own: list[Record], state: State) -> None:
-        self.own = own
-        self.away = state.away.intersection(own)
-        self.beneath = _successors(own, state.records)
-        self.held = [(record, record.value) for record in own if isinstance(record, ExternalMode)]
-
     @skip_own_frame
     def run(self, step: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        strays = entries(), read().held  # keeps the caller's alive while they are off the stack
-        outer = self._swap_in()
+        outer, marker = _start(self)
         try:
-            return step(*args, **kwargs)
-        finally:
-            self._swap_out(outer)
-            del strays
+            try:
+                self._swap_in(outer, marker)
+                return step(*args, **kwargs)
+            finally:
+                self._swap_out(outer, marker)
+        except BaseException:
+            self._swap_out(outer, marker)  # It may be an interrupt that came in the line above.
+            raise
 
     @skip_frame
-    def _swap_in(self) -> State:
-        for stray, mode in self.held:
-            stray.value = mode  # the garbage collector clears weak references before finalising
-        outer = read()
-        shared = [r for r in outer.records if r.lasts or not self.detached]
-        records = _merged(shared, self.own, self.beneath)
-        if tuple(records) != outer.records:
-            write(outer, records, outer.away | self.away)
-        return outer
-
-    @skip_frame
-    def _swap_out(self, outer: State) -> None:
-        state = read()
-        if state is outer and not self.own and all(record.lasts for record in state.records):
-            return
-        if self.detached:
-            own = [record for record in state.records if not record.lasts]
-            theirs = [record for record in outer.records if not record.lasts]
-            rest = _merged(state.without(own), theirs, _successors(theirs, outer.records))
+    def _swap_in(self, outer: State, marker: Marker) -> None:
+        shared = [r for r in outer.records if r.thread_wide] if self.detached else outer.records
+        if not self.own and len(shared) == len(outer.records):
+            commit(outer.with_opened((marker,)))
         else:
-            own = [r for r in state.records if not r.lasts and r not in outer.records]
-            rest = state.without(own)
-        self._keep(own, state)
-        write(state, rest, outer.away | state.away.difference(own))
+            records = _merged([*shared, marker], self.own, self.beneath)
+            commit(outer.with_records(records, {**outer.missing, **self.missing}))
+
+    @skip_frame
+    def _swap_out(self, outer: State, marker: Marker) -> None:
+        """Does nothing unless `marker` shows that this work's scopes are swapped in."""
+        state = read()
+        if state.before is outer and state.opened[0] is marker:
+            commit(outer)
+            return
+        if marker not in state.records:
+            return
+        theirs = [record for record in outer.records if not record.thread_wide]
+        not_own = {marker, *theirs}
+        own = [r for r in state.records if not r.thread_wide and r not in not_own]
+        rest = state.without([marker, *own])
+        if self.detached:
+            rest = _merged(rest, theirs, _successors(theirs, outer.records))
+        self.own, self.beneath = own, _successors(own, state.records)
+        self.missing = {record: state.missing[record] for record in own if record in state.missing}
+        if tuple(rest) == outer.records and not state.missing:
+            commit(outer)
+        else:
+            commit(state.with_records(rest, {**outer.missing, **state.missing}))
 
 
-def _successors(some: list[Record], records: Sequence[Record]) -> dict[Record, Record]:
+@skip_frame
+def _start(carrier: Carrier) -> tuple[State, Marker]:
+    return read(), Marker(carrier, None)
+
+
+def _inherited(state: State) -> list[StackRecord]:
+    """The records for a new task: the thread's own, and copies of its creator's scopes.
+
+    What the creator itself inherited, nobody will leave. Of that we keep only what still has an
+    effect, or a chain of tasks that each start the next inside a scope would grow for ever.
+    """
+    suspended = hidden(state.records)
+    overridden: set[object] = set()
+    records = []
+    for record in reversed(state.records):
+        if record.thread_wide:
+            records.append(record)
+            continue
+        if record in state.missing or type(record.owner) is Carrier:
+            continue
+        if record.inherited:
+            if record in suspended or isinstance(record, Marker):
+                continue
+            effect = _effect(record)
+            if effect in overridden:
+                continue
+            if effect is None:  # A mode's own calls see the `with torch.device` beneath it.
+                overridden.discard(DeviceContext)
+            else:
+                overridden.add(effect)
+        records.append(record.copy(inherited=True))
+    return records[::-1]
+
+
+def _effect(record: StackRecord) -> object:
+    """What a later record must share with this one to make it idle. None if nothing does."""
+    if isinstance(record, Suspension):
+        return type(record), frozenset(map(id, record.selectors))
+    if isinstance(record, ExternalMode) and type(record.mode) is DeviceContext:
+        return DeviceContext
+    return None if isinstance(record, ModeRecord) else type(record)
+
+
+def _successors(
+    some: list[StackRecord], records: Sequence[StackRecord]
+) -> dict[StackRecord, StackRecord]:
     """For those of `some` that `use(below=)` has put under another record, that record."""
-    found: dict[Record, Record] = {}
-    above = None
+    found: dict[StackRecord, StackRecord] = {}
+    members, above = set(some), None
     for record in reversed(records):
-        if record not in some:
+        if record not in members:
             above = record
         elif above is not None:
             found[record] = above
     return found
 
 
-def _merged(base: list[Record], extra: list[Record], under: dict[Record, Record]) -> list[Record]:
-    records = list(base)
+def _merged(
+    base: list[StackRecord], extra: list[StackRecord], under: dict[StackRecord, StackRecord]
+) -> list[StackRecord]:
+    """`base`, with each of `extra` beneath its successor if that is still there, or else on top."""
+    present = set(base)
+    beneath: defaultdict[StackRecord | None, list[StackRecord]] = defaultdict(list)
     for record in extra:
         above = under.get(record)
-        records.insert(records.index(above) if above in base else len(records), record)
-    return records
+        beneath[above if above in present else None].append(record)
+    return [r for record in base for r in (*beneath.get(record, ()), record)] + beneath[None]
 
 
 class Carried(Coroutine[Any, Any, Any]):
@@ -110,14 +175,17 @@ class Carried(Coroutine[Any, Any, Any]):
         self._carrier = carrier
         self._steps = steps
 
+    @override
     @skip_own_frame
     def send(self, value: Any = None) -> Any:
         return self._carrier.run(self._steps.send, value)
 
+    @override
     @skip_own_frame
     def throw(self, *exception: Any) -> Any:
         return self._carrier.run(self._steps.throw, *exception)
 
+    @override
     @skip_own_frame
     def close(self) -> None:
         self._carrier.run(self._steps.close)
@@ -128,6 +196,7 @@ class Carried(Coroutine[Any, Any, Any]):
         carrier.steps = steps
         return cls(carrier, steps)
 
+    @override
     def __await__(self) -> Any:
         return self
 

@@ -1,17 +1,24 @@
 """Activation checkpointing that recomputes under the forward's stack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
 from modestack._carry.snapshot import Restore, frozen
-from modestack._records import Record
-from modestack._stack.state import read
-from modestack._torch.dispatch_modes import TorchDispatchMode, recompute_scopes
+from modestack._records import Marker, StackRecord
+from modestack._stack.enter_exit import leave, open_scope
+from modestack._stack.sync import read
+from modestack._torch.dispatch_modes import (
+    TorchDispatchMode,
+    dispatch_modes,
+    dispatch_modes_again,
+    recompute_scopes,
+    users_dispatch_modes,
+)
 from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
-from modestack._torch.function_modes import entries, replace
+from modestack._torch.function_modes import call_under, entries, replace
 
 _T = TypeVar("_T")
 _Context = AbstractContextManager[Any]
@@ -24,11 +31,12 @@ def checkpoint(
     """`torch.utils.checkpoint.checkpoint`, with the recompute under the stack that is on now.
 
     Torch recomputes with no modes, which gives wrong gradients if one of them changes results.
+    Here a `TorchDispatchMode` is on again too.
     """
     if is_dynamo_compiling():
         carried = _traced(function)
     else:
-        recompute = Recompute()
+        recompute = Recompute(users_dispatch_modes())
         carried = recompute.carry(function, after_forward=True)
         if "context_fn" in kwargs and not use_reentrant:
             contexts = kwargs["context_fn"]
@@ -42,9 +50,11 @@ def checkpoint(
 class Recompute:
     """The stack for a recompute: the present one, and on top what `context_fn` opens for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, modes: Sequence[TorchDispatchMode] = ()) -> None:
         self._forward = frozen(read().active())
-        self._opened: tuple[Record, ...] = ()
+        self._opened: tuple[StackRecord, ...] = ()
+        self._dispatch_modes = modes
+        self._dispatch_opened: list[TorchDispatchMode] = []
         self._scopes = recompute_scopes()
 
     def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
@@ -57,6 +67,10 @@ class Recompute:
                 after_forward = False
                 return function(*args, **kwargs)
             with Restore(self._forward + self._opened), ExitStack() as scopes:
+                if self._dispatch_modes:
+                    scopes.enter_context(
+                        dispatch_modes_again(self._dispatch_modes, self._dispatch_opened)
+                    )
                 for scope in self._scopes:
                     scopes.enter_context(scope())
                 return function(*args, **kwargs)
@@ -65,7 +79,10 @@ class Recompute:
 
     def watch(self, context: _Context) -> _Context:
         # Torch looks at what selective checkpointing gives it, and those open no function mode.
-        return context if isinstance(context, TorchDispatchMode) else _Watched(context, self)
+        if isinstance(context, TorchDispatchMode):
+            self._dispatch_opened = [context]
+            return context
+        return _Watched(context, self)
 
     def watch_second(self, forward: _Context, recompute: _Context) -> tuple[_Context, _Context]:
         return forward, self.watch(recompute)
@@ -77,9 +94,16 @@ class _Watched:
         self._recompute = recompute
 
     def __enter__(self) -> None:
-        before = read().records
-        self._context.__enter__()
-        self._recompute._opened = frozen(r for r in read().active() if r not in before)
+        # The marker keeps the records of other code's modes the same from one read to the next.
+        open_scope((Marker(self, None),))
+        try:
+            before, dispatch_before = set(read().records), set(map(id, dispatch_modes()))
+            self._context.__enter__()
+            self._recompute._opened = frozen(r for r in read().active() if r not in before)
+            opened = [mode for mode in dispatch_modes() if id(mode) not in dispatch_before]
+            self._recompute._dispatch_opened = opened
+        finally:
+            leave(self, None)
 
     def __exit__(self, *exception: Any) -> bool | None:
         return self._context.__exit__(*exception)
@@ -91,11 +115,6 @@ def _traced(function: Callable[..., _T]) -> Callable[..., _T]:
     replace(stack)  # the body may change the stack only if this frame already has
 
     def carried(*args: Any, **kwargs: Any) -> _T:
-        found = entries()
-        replace(stack)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            replace(found)
+        return call_under(stack, function, *args, **kwargs)
 
     return carried

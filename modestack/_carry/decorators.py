@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -15,6 +16,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _Scope = AbstractContextManager[Any]
 
 
+class Decorator:
+    """Lets a scope decorate. `Mode` does without it, since a mode must not become callable."""
+
+    def __call__(self, function: _F) -> _F:
+        return scoped(function, cast(_Scope, self))
+
+
 def scoped(function: _F, scope: _Scope | None) -> _F:
     """`function`, with `scope` open while it runs. It stays the same kind of function."""
     if not callable(function):
@@ -23,6 +31,9 @@ def scoped(function: _F, scope: _Scope | None) -> _F:
         )
     if isinstance(function, staticmethod):
         return cast(_F, staticmethod(scoped(function.__func__, scope)))
+    if isinstance(function, type) and _is_being_defined(function):
+        _scope_construction(function, scope)
+        return cast(_F, function)
     if inspect.isasyncgenfunction(function):
         wrapper = _async_generator(function, scope or nullcontext())
     elif inspect.iscoroutinefunction(function):
@@ -34,6 +45,36 @@ def scoped(function: _F, scope: _Scope | None) -> _F:
     # A module's __dict__ holds its parameters and hooks, which are not the wrapper's.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
     return cast(_F, functools.update_wrapper(wrapper, function, updated=updated))
+
+
+def _is_being_defined(cls: type) -> bool:
+    """Whether `cls` has yet to get its name, as under a decorator.
+
+    `ms.device("meta")(nn.Linear)` must not change `nn.Linear`. It gives a function that makes one.
+    """
+    found: object = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return found is not cls and not any(
+        frame.f_locals.get(cls.__name__) is cls
+        for frame in frames
+        if frame.f_globals is not globals()
+    )
+
+
+def _scope_construction(cls: Any, scope: _Scope | None) -> None:
+    """Changes `cls` itself. In a subclass, `super(Name, self).__init__()` would never end."""
+
+    @functools.wraps(cls.__init__)
+    def inherited(self: object, *args: Any, **kwargs: Any) -> None:
+        super(cls, self).__init__(*args, **kwargs)
+
+    has_new = cls.__new__ is not object.__new__
+    if not has_new or cls.__init__ is not object.__init__:
+        cls.__init__ = scoped(vars(cls).get("__init__", inherited), scope)
+    if has_new:
+        cls.__new__ = staticmethod(scoped(cls.__new__, scope))
 
 
 def _function(function: Callable[..., Any], scope: _Scope | None) -> Any:

@@ -2,20 +2,50 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import TracebackType
 from typing import Any, TypeVar
+
+from typing_extensions import override
 
 from modestack._callsite import caller
 from modestack._carry.decorators import scoped
-from modestack._records import NOTHING, Record
-from modestack._stack.enter_exit import close_scope
-from modestack._stack.state import read, write
+from modestack._pickles import Retired
+from modestack._records import (
+    DefaultDevice,
+    DeviceScope,
+    ExternalMode,
+    GroupedMode,
+    Restoration,
+    StackRecord,
+    StandaloneMode,
+)
+from modestack._stack.enter_exit import Scope, open_scope
+from modestack._stack.state import EVERYTHING
+from modestack._stack.sync import read
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+_KINDS_IN_FORMAT_1: dict[str, Callable[..., StackRecord]] = {
+    "default": DefaultDevice,
+    "device": DeviceScope,
+    "fused": GroupedMode,
+    "foreign": StandaloneMode,
+}
 
-class Snapshot:
+
+class _Frozen:
+    _records: tuple[StackRecord, ...]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._records = tuple(
+            _KINDS_IN_FORMAT_1[r.kind](None, r.site, r.value).copy(enabled=r.enabled)
+            if isinstance(r, Retired)
+            else r
+            for r in state["_records"]
+        )
+
+
+class Snapshot(_Frozen):
     """A thread's stack at one moment. It never changes, so many threads may use it at once.
 
     The modes themselves are shared, not copied.
@@ -24,8 +54,9 @@ class Snapshot:
     def __init__(self) -> None:
         self._records = frozen(read().active())
 
+    @override
     def __repr__(self) -> str:
-        return f"Snapshot({', '.join(repr(record.value) for record in self._records)})"
+        return f"Snapshot({', '.join(record.describe() for record in self._records)})"
 
     def restore(self) -> AbstractContextManager[None]:
         """A scope with exactly this stack. Afterwards the thread has exactly what it had before.
@@ -39,19 +70,24 @@ class Snapshot:
         return scoped(function, self.restore())
 
 
-def frozen(records: Iterable[Record]) -> tuple[Record, ...]:
-    """Copies that keep their modes alive, and that no scope owns."""
-    return tuple(_copy(record, ()) for record in records)
+def frozen(records: Iterable[StackRecord]) -> tuple[StackRecord, ...]:
+    """Copies that no scope owns. As none can be left, only the innermost device scope matters."""
+    records = list(records)
+    outer_scopes = set([record for record in records if type(record) is DeviceScope][:-1])
+    return tuple(
+        StandaloneMode(None, None, record.mode)
+        if isinstance(record, ExternalMode)
+        else record.copy(owner=None, thread_wide=False, inherited=False, inside=frozenset())
+        for record in records
+        if record not in outer_scopes
+    )
 
 
-def _copy(record: Record, inside: tuple[Record, ...]) -> Record:
-    return Record(record.kind, record.value, None, record.site, inside, NOTHING, record.enabled)
-
-
-class Restore:
-    def __init__(self, records: tuple[Record, ...]) -> None:
+class Restore(_Frozen, Scope):
+    def __init__(self, records: tuple[StackRecord, ...]) -> None:
         self._records = records
 
+    @override
     def __repr__(self) -> str:
         return "Snapshot.restore()"
 
@@ -59,19 +95,12 @@ class Restore:
     def __enter__(self) -> None:
         if is_dynamo_compiling():
             break_graph()
-        state = read()
-        restore = Record("restore", None, self, caller(), state.suspensions, state.away)
-        inside = (*state.suspensions, restore)
-        write(state, [*state.records, restore, *[_copy(r, inside) for r in self._records]])
+        copies = [record.copy(owner=self) for record in self._records]
+        open_scope((Restoration(self, caller(), EVERYTHING), *copies))
 
-    @skip_frame
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        close_scope(self, error)
+    @override
+    def _exit_traced(self) -> None:
+        break_graph()
 
 
 @skip_frame

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from modestack._dispatch import under_compile
 from modestack._dispatch.device_mode import pass_on
 from modestack._functions.arguments import Shape, locate, outline, translated
-from modestack._functions.variants import describe
 from modestack._torch.dynamo import is_dynamo_compiling
-from modestack._torch.function_modes import modes_apply, pop, push
+from modestack._torch.function_modes import modes_apply, pops, push
+from modestack._torch.names import name_of
 
 if TYPE_CHECKING:
     from modestack._dispatch.mode_group import ModeGroup
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Call:
     """One call of a torch function: `func`, `args` and `kwargs` are as the caller wrote them.
 
-    Names are those of the function given to `@handles`, whichever spelling was called. In
+    Names are those of the function given to `@handles`, whichever variant was called. In
     `fallback` they are those of `func`.
     """
 
@@ -39,17 +39,17 @@ class Call:
 
     def __repr__(self) -> str:
         shown = [type(a).__name__ for a in self.args] + [f"{k}=..." for k in self.kwargs]
-        return f"Call({describe(self.func)}({', '.join(shown)}))"
+        return f"Call({name_of(self.func)}({', '.join(shown)}))"
 
     def __getitem__(self, name: str) -> Any:
         """The argument of this name, or its default. None if this overload has neither."""
-        how, where, default, dialect, _ = locate(self._handled, self.func, self._shape(), name)
+        how, where, default, encoding, _ = locate(self._handled, self.func, self._shape(), name)
         if how == "unset" or how == "absent":
             return default.copy() if isinstance(default, (list, dict)) else default
         value = self._fetch(how, where)
-        if _counts_from_end(name, value, dialect):
+        if _counts_from_end(name, value, encoding):
             return value + len(self["weight"])
-        return translated(value, dialect)
+        return translated(value, encoding)
 
     def proceed(self, /, **changes: Any) -> Any:
         """Passes the call on to the layers below, with these arguments changed."""
@@ -60,14 +60,14 @@ class Call:
             return (under_compile.call if is_dynamo_compiling() else pass_on)(
                 self.func, self.args, self.kwargs
             )
-        top = pop()
-        if top is not below:  # the handler has opened a scope of its own
-            push(top)
-            return self.func(*self.args, **self.kwargs)
-        try:
-            return below.dispatch(self.func, self.args, self.kwargs)
-        finally:
-            push(top)
+        for top in pops:
+            try:
+                if top is below:
+                    return below.dispatch(self.func, self.args, self.kwargs)
+            finally:
+                push(top)
+            break
+        return self.func(*self.args, **self.kwargs)  # The handler has opened a scope of its own.
 
     def redirect(self, function: Callable[..., Any]) -> Any:
         """Calls `function` instead, as if it were the function given to `@handles`."""
@@ -98,10 +98,10 @@ class Call:
     def _changed(self, changes: dict[str, Any]) -> "Call":
         args, kwargs, shape = list(self.args), dict(self.kwargs), self._shape()
         for name, value in changes.items():
-            how, where, default, _, dialect = locate(self._handled, self.func, shape, name)
-            if _counts_from_end(name, value, dialect):
+            how, where, default, _, encoding = locate(self._handled, self.func, shape, name)
+            if _counts_from_end(name, value, encoding):
                 value += len(changes["weight"] if "weight" in changes else self["weight"])
-            value = translated(value, dialect)
+            value = translated(value, encoding)
             if how == "at":
                 args[where] = value
             elif how == "from":
@@ -114,7 +114,7 @@ class Call:
                 continue
             elif how == "unset":
                 kwargs[where] = value
-            else:  # this spelling cannot say it, but the handled function can
+            else:  # this variant cannot say it, but the handled function can
                 new_args, new_kwargs, extra = self._as_handled(changes)
                 self._refuse(extra)
                 return Call(self._handled, new_args, new_kwargs, self._handled, self._below)
@@ -134,15 +134,15 @@ class Call:
     def _refuse(self, extra: list[str]) -> None:
         if extra:
             raise ValueError(
-                f"this call of {describe(self.func)} cannot be made as one of "
-                f"{describe(self._handled)}, which has no argument {', '.join(extra)}. "
-                f"Handle {describe(self.func)} instead."
+                f"this call of {name_of(self.func)} cannot be made as one of "
+                f"{name_of(self._handled)}, which has no argument {', '.join(extra)}. "
+                f"Handle {name_of(self.func)} instead."
             )
 
 
-def _counts_from_end(name: str, value: Any, dialect: Any) -> bool:
+def _counts_from_end(name: str, value: Any, encoding: Any) -> bool:
     """`F.embedding` takes a negative `padding_idx`. To the operator, -1 means none."""
-    return name == "padding_idx" and (None, -1) in dialect and value is not None and value < 0
+    return name == "padding_idx" and (None, -1) in encoding and value is not None and value < 0
 
 
 def _is_default(value: Any, default: Any) -> bool:

@@ -1,21 +1,29 @@
 """Letting a mode see the calls inside one of torch's Python functions.
 
 The layers below must see the outer call first, and nothing of the inside. So a descending mode puts
-a `Descent` at the bottom, just above the pin, as it passes the call on. If the call gets that far,
-the `Descent` runs the function's body under the pin and the descending modes alone.
+a `Descent` at the bottom, just above the device, as it passes the call on. If the call gets that
+far, the `Descent` runs the function's body under the device and the descending modes alone.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.device_mode import BACKWARD, enter
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_bodies import body
-from modestack._torch.function_modes import DeviceContext, depth, entries, entry_at, replace
+from modestack._torch.function_modes import (
+    DeviceContext,
+    call_under,
+    depth,
+    entries,
+    entry_at,
+    replace,
+)
 
 
 def can_descend(func: object) -> bool:
@@ -27,6 +35,7 @@ class Descent(TorchFunctionMode):
         self.func = func
         self.modes = modes
 
+    @override
     @skip_frame
     def __torch_function__(
         self,
@@ -39,11 +48,8 @@ class Descent(TorchFunctionMode):
             return under_compile.call(func, args, kwargs or {})
         stack = entries()
         devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
-        replace([*stack, self])
-        try:
-            return enter(func, types, args, kwargs or {}, [*devices, *self.modes])
-        finally:
-            replace(stack)
+        inner = [*devices, *self.modes]
+        return call_under([*stack, self], enter, func, types, args, kwargs or {}, inner)
 
 
 class _Descending(Call):
@@ -52,26 +58,39 @@ class _Descending(Call):
     __slots__ = ("_modes",)
     _modes: list[TorchFunctionMode]
 
+    @override
     def proceed(self, /, **changes: Any) -> Any:
-        descent = Descent(self.func, self._modes)
-        _insert(descent)
-        try:
-            return Call.proceed(self, **changes)
-        finally:
-            _remove(descent)
+        return _call_with(Descent(self.func, self._modes), None, Call.proceed, self, changes)
 
 
 def _slot() -> int:
     return 1 if depth() and isinstance(entry_at(0), DeviceContext) else 0
 
 
-def _insert(descent: Descent) -> None:
-    stack, slot = entries(), _slot()
-    replace([*stack[:slot], descent, *stack[slot:]])
+def _swap(new: Descent | None, old: Descent | None) -> None:
+    stack = [entry for entry in entries() if entry is not old and entry is not new]
+    if new is not None:
+        stack.insert(_slot(), new)
+    replace(stack)
 
 
-def _remove(descent: Descent) -> None:
-    replace([entry for entry in entries() if entry is not descent])
+def _call_with(
+    new: Descent | None,
+    old: Descent | None,
+    function: Callable[..., Any],
+    call: Call,
+    kwargs: dict[str, Any],
+) -> Any:
+    """Calls `function` with `new` in the place of `old`. What else it does to the stack lasts."""
+    try:
+        try:
+            _swap(new, old)
+            return function(call, **kwargs)
+        finally:
+            _swap(old, new)
+    except BaseException:
+        _swap(old, new)  # The exception may be an interrupt that came during the line above.
+        raise
 
 
 def handle(handler: Callable[[Call], Any], descending: list[TorchFunctionMode], call: Call) -> Any:
@@ -83,10 +102,4 @@ def handle(handler: Callable[[Call], Any], descending: list[TorchFunctionMode], 
         return handler(call)
     call = _Descending(call.func, call.args, call.kwargs, call._handled, call._below)
     call._modes = descending if above is None else [*descending, *above.modes]
-    if above is None:
-        return handler(call)
-    _remove(above)
-    try:
-        return handler(call)
-    finally:
-        _insert(above)
+    return handler(call) if above is None else _call_with(None, above, handler, call, {})

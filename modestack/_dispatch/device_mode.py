@@ -1,27 +1,34 @@
 """The mode that applies a device: factories get it, and backward runs with it still on."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
-from modestack._callsite import Site, where
+from modestack._callsite import Site
+from modestack._devices.error_notes import note_default, note_mismatch
 from modestack._devices.factories import RULES, Rule, apply_device
 from modestack._dispatch import under_compile
+from modestack._records import DeviceRecord
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import (
     DeviceContext,
+    bare_device,
+    call_under,
     depth,
     entries,
-    pop,
+    global_device_context,
+    pops,
     push,
-    replace,
     scope_passed,
+    set_global_device_context,
 )
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_NOT_ACCELERATORS = (torch.device("cpu"), torch.device("meta"))
 
 
 class DeviceMode(DeviceContext):
@@ -29,13 +36,18 @@ class DeviceMode(DeviceContext):
 
     site: Site | None = None
     prev_mode = None
+    # Only the pinned DeviceContext has records.
+    records: tuple[DeviceRecord, ...] = ()
+    innermost: DeviceRecord | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    @override
     def __repr__(self) -> str:
         return f"DeviceContext({str(self.device)!r})"
 
+    @override
     @skip_frame
     def __torch_function__(
         self,
@@ -46,35 +58,65 @@ class DeviceMode(DeviceContext):
     ) -> Any:
         if is_dynamo_compiling():
             return apply_device_traced(self, func, args, kwargs or {})
-        if func not in WATCHED:
-            return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            unwanted = func not in WATCHED
+        except TypeError:  # `handle_torch_function` accepts an unhashable function.
+            unwanted = True
+        if unwanted or (device := device_of(self)) is None:
+            try:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            except Exception as error:
+                note_mismatch(error, self)
+                raise
         rule = WATCHED[func]
         if rule is None:
             return _backward(self, func, types, args, kwargs or {})
         try:
-            if rule is apply_device and not kwargs:
-                return func(*args, device=self.device)
-            return rule(func, self.device, args, kwargs or {})
+            # With no keywords, the rule has more to decide only for an accelerator.
+            if rule is apply_device and not kwargs and device in _NOT_ACCELERATORS:
+                return func(*args, device=device)
+            return rule(func, device, args, kwargs or {})
         except Exception as error:
             if not kwargs or kwargs.get("device") is None:
-                _blame(error, self)
+                note_default(error, self)
             raise
 
 
-# The functions that a placer does anything about; None marks the ways into backward.
+# The functions that a `DeviceMode` does anything about; None marks the ways into backward.
 WATCHED: dict[Any, Rule | None] = {**RULES, **dict.fromkeys(BACKWARD)}
 
 
+def device_of(context: DeviceContext) -> torch.device | None:
+    """The device that an entry of the stack applies, or None if all its scopes have ended.
+
+    A scope can end while torch holds its entry, which torch then puts back as it was.
+    """
+    innermost = getattr(context, "innermost", None)  # After `install()` it may be torch's own.
+    if innermost is None or is_dynamo_compiling() or not innermost.closed:
+        return context.device
+    assert isinstance(context, DeviceMode)
+    device = next((r.device for r in reversed(context.records) if not r.closed), None)
+    context.device = device or bare_device()
+    return device
+
+
 def pass_on(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    """Makes a call. If only the pin is left, and would just pass it on, that hop is saved."""
-    if depth() == 1 and func not in WATCHED:
-        last = pop()  # faster than looking first
-        if isinstance(last, DeviceMode):
+    """Makes a call. If only the device is left, and would just pass the call on, it is skipped."""
+    try:
+        skip = depth() == 1 and func not in WATCHED
+    except TypeError:
+        skip = False
+    if skip:
+        for last in pops:
             try:
-                return func(*args, **kwargs) if kwargs else func(*args)
+                if isinstance(last, DeviceMode):
+                    return func(*args, **kwargs) if kwargs else func(*args)
+            except Exception as error:
+                note_mismatch(error, cast(DeviceMode, last))
+                raise
             finally:
                 push(last)
-        push(last)
+            break
     return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -89,14 +131,6 @@ def apply_device_traced(
     return under_compile.forward(device_mode, func, args, kwargs)
 
 
-def _blame(error: Exception, device_mode: DeviceContext) -> None:
-    if any(note.startswith("modestack: the default") for note in getattr(error, "__notes__", ())):
-        return
-    site = where(getattr(device_mode, "site", None))
-    origin = f"set at {site}" if site else "set through torch"
-    error.add_note(f"modestack: the default device here is '{device_mode.device}', {origin}.")
-
-
 def _backward(
     device_mode: DeviceContext,
     func: Callable[..., Any],
@@ -105,17 +139,17 @@ def _backward(
     kwargs: dict[str, Any],
 ) -> Any:
     """Autograd runs hooks under the stack that it starts with, so put the device back on."""
-    stack = entries()
+    if stack := entries():  # This is a scope above slot 0. Move there, and meet the call again.
+        return call_under(pinned_to(device_mode.device, stack), func, *args, **kwargs)
+    scope = scope_passed(func, DeviceMode.__torch_function__)
+    inner: list[TorchFunctionMode] = [device_mode if scope is None else DeviceMode(scope.device)]
+    context = global_device_context()
     try:
-        if stack:  # we are a scope above the pin: take its place, and meet the call again there
-            replace(pinned_to(device_mode.device, stack))
-            return func(*args, **kwargs)
-        scope = scope_passed(func, DeviceMode.__torch_function__)
-        device_mode = device_mode if scope is None else DeviceMode(scope.device)
-        replace([device_mode])
-        return enter(func, types, args, kwargs, [device_mode])
+        return call_under(inner, enter, func, types, args, kwargs, inner)
     finally:
-        replace(stack)
+        # Autograd puts the stack back after a hook that calls torch's setter, but not this.
+        set_global_device_context(context)
+        device_of(device_mode)
 
 
 def pinned_to(device: torch.device, stack: list[TorchFunctionMode]) -> list[TorchFunctionMode]:
@@ -141,9 +175,4 @@ def enter(
         if result is not NotImplemented:
             return result
     opened = None if subclasses else body(func)
-    stack = entries()
-    replace([] if opened is None else inner)
-    try:
-        return (opened or func)(*args, **kwargs)
-    finally:
-        replace(stack)
+    return call_under([] if opened is None else inner, opened or func, *args, **kwargs)

@@ -1,59 +1,94 @@
-"""Fused dispatch: a run of adjacent `Mode`s as one entry on torch's stack.
+"""Adjacent `Mode`s as one entry on torch's stack, so that a call enters Python once for them all.
 
-A run is a linked list from its top layer down, so every lower part of it is an entry too. While a
-handler runs, the part below it is pushed, which is exactly what it would see if the layers were
-stacked one by one.
+While a handler runs, a group of the modes below it is pushed. That is exactly what the handler
+would see if the modes were stacked one by one.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
+from typing import Any, Self
 
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
-from modestack._dispatch import under_compile
+from modestack._dispatch import handler_tables, under_compile
 from modestack._dispatch.call import Call
-from modestack._dispatch.device_mode import pass_on
+from modestack._dispatch.device_mode import DeviceMode, device_of, pass_on
 from modestack._dispatch.handlers import Handler, handler_for, traced_route
 from modestack._dispatch.under_compile import graphs
-from modestack._records import Record
+from modestack._records import GroupedMode
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
-from modestack._torch.function_modes import depth, entries, pop, push, replace
+from modestack._torch.function_modes import entries, pop, push, replace
 
-# The topmost layer of a run that takes a function: its handler, the function whose argument names
-# that uses, the rest of the run, and the layer. A plain tuple, which unpacks fastest.
-_Step = tuple[Handler, Callable[..., Any], "ModeGroup | None", Record]
+# The topmost mode of a group that takes a function: its handler, the function whose argument names
+# that uses, the rest of the group, and the mode's record. A plain tuple, which unpacks fastest.
+_Step = tuple[Handler, Callable[..., Any], "ModeGroup | None", GroupedMode]
 
 
 class ModeGroup(TorchFunctionMode):
-    def __init__(self, record: Record, below: "ModeGroup | None") -> None:
-        self.record = record
-        self.below = below
-        self.records: tuple[Record, ...] = (*below.records, record) if below else (record,)
-        self.modes: tuple[Any, ...] = (*below.modes, record.value) if below else (record.value,)
+    def __init__(self, records: Sequence[GroupedMode], base: "ModeGroup | None") -> None:
+        """The modes of `base`, whose lookups this group shares, and then those of `records`."""
+        self.base = base
+        self.records: tuple[GroupedMode, ...] = (*base.records, *records) if base else (*records,)
+        self.modes: list[Any] = [*base.modes] if base else []
+        for record in records:
+            self.modes.append(record.mode)
         self.steps: dict[Callable[..., Any], _Step | None] = {}
+        self._lower: dict[int, ModeGroup] = {}
 
+    @override
     def __repr__(self) -> str:
-        return f"ModeGroup({', '.join(map(repr, self.modes))})"
+        return ", ".join(map(repr, self.modes))
 
-    def chain(self) -> Iterator["ModeGroup"]:
-        node: ModeGroup | None = self
-        while node is not None:
-            yield node
-            node = node.below
+    @override
+    def __enter__(self) -> Self:
+        # Other code has saved torch's stack to enter it later, when our scopes may have ended.
+        push(ModeGroup([record.copy() for record in self.records], None))
+        return self
+
+    def open_modes(self) -> list[Any]:
+        return [self.modes[i] for i, record in enumerate(self.records) if not record.closed]
+
+    def forget_handlers(self) -> None:
+        self.steps.clear()
 
     def _plan(self, func: Callable[..., Any]) -> _Step | None:
+        if not _lives_on(func):
+            return self._find(func, 0)
         step = None
-        for node in self.chain():
-            if func in node.steps:
-                step = node.steps[func]
+        group: ModeGroup | None = self
+        unplanned = []
+        while group is not None and step is None:
+            if func in group.steps:
+                step = group.steps[func]
                 break
-            if (found := handler_for(node.record.value, func)) is not None:
-                step = (*found, node.below, node.record)
-                break
-        self.steps[func] = step
+            unplanned.append(group)
+            step = group._find(func, len(group.base.records) if group.base else 0)
+            group = group.base
+        for group in unplanned:
+            if not group.steps:
+                handler_tables.dependents.add(group)
+            group.steps[func] = step
         return step
 
+    def _find(self, func: Callable[..., Any], start: int) -> _Step | None:
+        for index in reversed(range(start, len(self.records))):
+            if (found := handler_for(self.modes[index], func)) is not None:
+                return *found, self._below(index), self.records[index]
+        return None
+
+    def _below(self, index: int) -> "ModeGroup | None":
+        """The group of the first `index` modes."""
+        base = self.base if self.base and len(self.base.records) <= index else None
+        start = len(base.records) if base else 0
+        if index == start:
+            return base
+        if index not in self._lower:
+            self._lower[index] = ModeGroup(self.records[start:index], base)
+        return self._lower[index]
+
+    @override
     @skip_frame
     def __torch_function__(
         self,
@@ -64,7 +99,11 @@ class ModeGroup(TorchFunctionMode):
     ) -> Any:
         if is_dynamo_compiling():
             return self._trace(func, types, args, kwargs or {})
-        if self.steps.get(func, True) is None or (graphs.exist and graphs.made(sys._getframe(1))):
+        try:
+            unwanted = self.steps[func] is None
+        except (KeyError, TypeError):  # `handle_torch_function` accepts an unhashable function.
+            unwanted = False
+        if unwanted or (graphs.exist and graphs.made(sys._getframe(1))):
             return pass_on(func, args, kwargs)
         return self.dispatch(func, args, kwargs, True)
 
@@ -75,23 +114,32 @@ class ModeGroup(TorchFunctionMode):
         kwargs: dict[str, Any] | None,
         from_torch: bool = False,
     ) -> Any:
-        """Runs a call through this run, which the caller has taken off the stack."""
-        step = self.steps.get(func) or self._plan(func)
+        """Runs a call through this group, which the caller has taken off the stack."""
+        try:
+            step = self.steps[func]
+        except (KeyError, TypeError):
+            step = self._plan(func)
         if step is None:
             return pass_on(func, args, kwargs)
         handler, handled, below, record = step
+        if record.closed:
+            return below.dispatch(func, args, kwargs) if below else pass_on(func, args, kwargs)
         call = Call(func, args, {**kwargs} if kwargs else {}, handled, below)
         if below is None:
             result = handler(call)
         else:
-            push(below)
             try:
+                push(below)
                 result = handler(call)
             finally:
-                top = pop() if depth() else None
+                # The pop comes first, since an interrupt can end this block after any call.
+                try:
+                    top = pop()
+                except RuntimeError:  # The handler has left the stack empty.
+                    top = below
                 if top is not below:
                     _withdraw(below, top)
-        if result is NotImplemented and not (from_torch and record is self.record):
+        if result is NotImplemented and not (from_torch and record is self.records[-1]):
             return _decline(record, below, func, args, kwargs or {})
         return result
 
@@ -102,8 +150,8 @@ class ModeGroup(TorchFunctionMode):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        """Unfuses the run, so that Dynamo guards on the modes alone, not on our tables."""
-        modes = self.modes
+        """Takes the group apart, so that Dynamo guards on the modes alone, not on our tables."""
+        modes = self.open_modes()
         for index in reversed(range(len(modes))):
             if traced_route(type(modes[index]), func, modes[index].descend):
                 for mode in modes[: index + 1]:
@@ -116,27 +164,42 @@ class ModeGroup(TorchFunctionMode):
         return under_compile.forward(self, func, args, kwargs)
 
 
+def _lives_on(func: object) -> bool:
+    """Whether `func` is one of torch's own, and so may be a key of a table.
+
+    Anyone may pass a closure to `handle_torch_function`. A table would keep its tensors alive.
+    """
+    if isinstance(func, (MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)):
+        return True
+    module = getattr(func, "__module__", None) or ""
+    return (
+        module.partition(".")[0] == "torch"
+        and type(func).__hash__ is not None
+        and not isinstance(func, MethodType)
+        and "<" not in getattr(func, "__qualname__", "<")
+    )
+
+
 def ungrouped() -> list[TorchFunctionMode]:
-    """The stack, bottom first, with each run taken apart."""
+    """The stack, bottom first, with each group taken apart, and without what has been closed."""
     modes: list[TorchFunctionMode] = []
     for entry in entries():
-        modes.extend(entry.modes if isinstance(entry, ModeGroup) else [entry])
+        if isinstance(entry, ModeGroup):
+            modes.extend(entry.open_modes())
+        elif not isinstance(entry, DeviceMode) or device_of(entry) is not None:
+            modes.append(entry)
     return modes
 
 
-def _withdraw(below: ModeGroup, top: TorchFunctionMode | None) -> None:
+def _withdraw(below: ModeGroup, top: TorchFunctionMode) -> None:
     """Takes `below` off a stack that a handler has changed, say by enabling a mode."""
+    unwanted = set(below.records)
     stack: list[TorchFunctionMode] = []
-    for entry in [*entries(), top] if top is not None else []:
-        if not isinstance(entry, ModeGroup):
+    for entry in [*entries(), top]:
+        if not isinstance(entry, ModeGroup) or unwanted.isdisjoint(entry.records):
             stack.append(entry)
-            continue
-        run = None
-        for record in entry.records:
-            if record not in below.records:
-                run = ModeGroup(record, run)
-        if run is not None:
-            stack.append(run)
+        elif rest := [record for record in entry.records if record not in unwanted]:
+            stack.append(ModeGroup(rest, None))
     replace(stack)
 
 
@@ -145,17 +208,31 @@ class _Declining(ModeGroup):
 
     asked = False
 
-    def dispatch(self, func: Any, args: Any, kwargs: Any, from_torch: bool = False) -> Any:
+    @override
+    def dispatch(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        from_torch: bool = False,
+    ) -> Any:
         if self.asked:
             return super().dispatch(func, args, kwargs, from_torch)
         self.asked = True
         return NotImplemented
 
 
-def _decline(record: Record, below: ModeGroup | None, func: Any, args: Any, kwargs: Any) -> Any:
-    """Does what torch would have done had this layer, stacked by itself, declined the call."""
-    push(_Declining(record, below))
+def _decline(
+    record: GroupedMode,
+    below: ModeGroup | None,
+    func: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Does what torch would have done had this mode, stacked by itself, declined the call."""
+    declining = _Declining([record], below)
     try:
+        push(declining)
         return func(*args, **kwargs)
     finally:
         pop()

@@ -191,6 +191,3 @@ def seen_as(func: Any) -> tuple[Any, ...]:
             "__torch_function__. If it calls other torch functions, name those instead."
         )
     return others
-
-
-describe = name_of

@@ -1,26 +1,26 @@
-"""Routes torch's own spellings, asyncio and threads through modestack.
+"""Routes torch's own functions, asyncio and threads through modestack.
 
 `_table` lists every attribute that is rebound. Each replacement is built from the original.
 """
 
-import contextvars
 import functools
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from modestack._carry.carrier import Carried, Carrier
 from modestack._carry.checkpoint import Recompute
-from modestack._carry.snapshot import snapshot
 from modestack._dispatch.device_mode import DeviceMode
 from modestack._patches.default_device import getter, setter
 from modestack._patches.transformer_fastpath import with_fast_path
+from modestack._records import DefaultDevice
 from modestack._scopes.device import set_default_device
-from modestack._stack.state import read, write
+from modestack._stack import enter_exit
+from modestack._stack.sync import commit, read
 from modestack._torch.dynamo import called_by_graph, skip_frame
+from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_modes import DeviceContext
 from modestack._torch.patch_points import CheckpointFrame, rewrap_recomputed
@@ -42,12 +42,34 @@ def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
     for module in MODULES:
         yield _Patch(module, "forward", with_fast_path)
     if tasks:
-        from asyncio import BaseEventLoop  # not at the top: it is slow to import
-
-        yield _Patch(BaseEventLoop, "create_task", _create_task)
-        yield _Patch(BaseEventLoop, "run_in_executor", _run_in_executor)
+        yield from _task_patches()
     if threads:
         yield _Patch(threading.Thread, "start", _start_thread)
+
+
+def _task_patches() -> Iterator[_Patch]:
+    import asyncio  # This is slow to import, so it waits until it is asked for.
+
+    from modestack._patches import tasks
+
+    def loop_patches(loop: type) -> Iterator[_Patch]:
+        if tasks.makes_tasks(loop):
+            yield _Patch(loop, "create_task", tasks.create_task)
+            yield _Patch(loop, "run_in_executor", tasks.run_in_executor)
+
+    def patch_new_loop(loop: Any, /, **kwargs: Any) -> None:
+        # `modestack run` installs before the program imports uvloop.
+        super(asyncio.AbstractEventLoop, loop).__init_subclass__(**kwargs)
+        with _lock:
+            for patch in loop_patches(loop):
+                _rebind(patch)
+
+    for loop in asyncio.AbstractEventLoop.__subclasses__():
+        yield from loop_patches(loop)
+    hook = classmethod(patch_new_loop)
+    yield _Patch(asyncio.AbstractEventLoop, "__init_subclass__", lambda _: hook)
+    yield _Patch(asyncio, "Task", tasks.task_class)
+    yield _Patch(enter_exit, "before_opening", lambda _: tasks.warn_if_shared)
 
 
 def _reentrant_forward(original: Any) -> Any:
@@ -72,38 +94,16 @@ def _checkpoint_frame(original: Any) -> Any:
     return replacement
 
 
-def _create_task(original: Any) -> Any:
-    @functools.wraps(original)
-    def replacement(self: Any, coro: Any, **kwargs: Any) -> Any:
-        if isinstance(coro, Coroutine):  # leave anything else for asyncio to refuse
-            coro = Carried.owning(Carrier(detached=True), coro)
-        return original(self, coro, **kwargs)
-
-    return replacement
-
-
-def _run_in_executor(original: Any) -> Any:
-    @functools.wraps(original)
-    def replacement(self: Any, executor: Any, func: Any, *args: Any) -> Any:
-        # `asyncio.to_thread` hands over `context.run`: where the context goes, the stack goes.
-        target = func.func if isinstance(func, functools.partial) else func
-        if isinstance(getattr(target, "__self__", None), contextvars.Context):
-            func = snapshot().wrap(func)
-        return original(self, executor, func, *args)
-
-    return replacement
-
-
 def _start_thread(original: Any) -> Any:
     @functools.wraps(original)
     def replacement(self: threading.Thread) -> None:
-        defaults = [record for record in read().active() if record.kind == "default"]
+        defaults = [record for record in read().active() if isinstance(record, DefaultDevice)]
         if defaults and self.ident is None:
             run = self.run
 
             def run_with_default() -> None:
                 del self.run  # or the thread would keep itself alive
-                set_default_device(defaults[-1].value)
+                set_default_device(defaults[-1].device)
                 run()
 
             self.run = run_with_default  # type: ignore[method-assign]
@@ -113,35 +113,40 @@ def _start_thread(original: Any) -> Any:
 
 
 _lock = threading.Lock()
-# The original of each attribute that is rebound now.
+# What each attribute that is rebound now held before. A class that inherited it held nothing.
 _applied: dict[tuple[Any, str], Any] = {}
+_INHERITED = object()
 
 
-def _get(owner: Any, name: str) -> Any:
-    return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+def _rebind(patch: _Patch) -> None:
+    owner, name = patch.owner, patch.name
+    own = vars(owner).get(name, _INHERITED) if isinstance(owner, type) else getattr(owner, name)
+    setattr(owner, name, patch.replace(getattr(owner, name) if own is _INHERITED else own))
+    _applied[owner, name] = own
 
 
 def _apply(patches: list[_Patch]) -> None:
-    wanted = {(patch.owner, patch.name): patch.replace for patch in patches}
+    wanted = {(patch.owner, patch.name): patch for patch in patches}
     with _lock:
         for key in _applied.keys() - wanted.keys():
-            setattr(*key, _applied.pop(key))
+            if (original := _applied.pop(key)) is _INHERITED:
+                delattr(*key)
+            else:
+                setattr(*key, original)
         for key in wanted.keys() - _applied.keys():
-            original = _get(*key)
-            setattr(*key, wanted[key](original))
-            _applied[key] = original
+            _rebind(wanted[key])
 
 
 @skip_frame
 def install(tasks: bool = True, threads: bool = False) -> None:
-    """Makes torch's own spellings keep modestack's rules. For applications, not libraries.
+    """Makes torch's own functions keep modestack's rules. For applications, not libraries.
 
     With `tasks`, each asyncio task has its own scopes. With `threads`, a new thread starts with its
     starter's default device. It holds for the whole process; a later call only changes the options.
     """
     _apply(list(_table(tasks, threads)))
-    state = read()
-    write(state, state.records)  # adopts a default that torch's setter has left
+    update_overridable()
+    commit(read())  # This adopts a default that torch's setter has left.
 
 
 @skip_frame

@@ -2,7 +2,7 @@
 
 Their `forward` gives up on it if `has_torch_function` says yes, as it does under a mere default
 device. If no layer handles anything that the fast path would skip, then:
-- a module made of torch's own parts alone runs with the stack lifted, at bare speed;
+- a module made of torch's own parts alone runs with an empty stack, at bare speed;
 - any other may call the user's code, so the stack stays, and only that one answer is changed.
 """
 
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modestack._dispatch import under_compile
+from modestack._dispatch.handler_tables import table_of
 from modestack._dispatch.handlers import has_fallback
 from modestack._dispatch.mode_group import ModeGroup
 from modestack._functions.variants import normalised
@@ -23,7 +24,7 @@ from modestack._stack.state import MaskedDeviceContext
 from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_bodies import with_check, with_globals
-from modestack._torch.function_modes import DeviceContext, entries, replace
+from modestack._torch.function_modes import DeviceContext, call_under, entries
 from modestack._torch.patch_points import runs_only
 
 _PARTS = frozenset(
@@ -47,14 +48,14 @@ SKIPPED: set[Any] = {
 }
 
 
-def _stays_out(cls: Any) -> bool:
-    return not has_fallback(cls) and cls._modestack_handlers.keys().isdisjoint(SKIPPED)
+def _stays_out(cls: type) -> bool:
+    return not has_fallback(cls) and table_of(cls).keys().isdisjoint(SKIPPED)
 
 
 def _nobody_minds(stack: Iterable[object]) -> bool:
     for entry in stack:
         if isinstance(entry, ModeGroup):
-            if not all(_stays_out(type(mode)) for mode in entry.modes):
+            if not all(_stays_out(type(mode)) for mode in entry.open_modes()):
                 return False
         elif not isinstance(entry, DeviceContext | MaskedDeviceContext):
             return False
@@ -62,12 +63,7 @@ def _nobody_minds(stack: Iterable[object]) -> bool:
 
 
 def _subclasses_only(arguments: Iterable[object]) -> bool:
-    stack = entries()
-    replace([])
-    try:
-        return torch.overrides.has_torch_function(arguments)
-    finally:
-        replace(stack)
+    return call_under([], torch.overrides.has_torch_function, arguments)
 
 
 def _is_all_torch(module: nn.Module) -> bool:
@@ -91,11 +87,7 @@ def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
             return forward(module, *args, **kwargs)
         if not _is_all_torch(module):
             return unasked(module, *args, **kwargs)
-        replace([])
-        try:
-            return forward(module, *args, **kwargs)
-        finally:
-            replace(stack)
+        return call_under([], forward, module, *args, **kwargs)
 
     def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(module, *args, **kwargs)

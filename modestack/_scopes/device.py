@@ -2,37 +2,40 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from typing_extensions import override
 
 from modestack._callsite import caller
-from modestack._carry.decorators import scoped
+from modestack._carry.decorators import Decorator
 from modestack._devices.resolve import DeviceLike, resolve, resolve_default, with_current_index
 from modestack._dispatch import under_compile
-from modestack._dispatch.device_mode import pinned_to
+from modestack._dispatch.device_mode import device_of, pinned_to
 from modestack._errors import StackError
-from modestack._records import Record
-from modestack._stack import device_shortcut
-from modestack._stack.enter_exit import close_scope, open_scope
-from modestack._stack.state import MaskedDeviceContext, read, set_default
+from modestack._records import DeviceScope
+from modestack._stack.enter_exit import Scope, open_scope, set_default
+from modestack._stack.state import MaskedDeviceContext
+from modestack._stack.sync import read
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.function_modes import (
     DeviceContext,
     bare_device,
+    call_under,
     entries,
     in_handler,
-    pop,
     push,
-    replace,
 )
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 
-_named = functools.lru_cache(maxsize=256)(without_torch_function(resolve))
+def _resolve(device: DeviceLike) -> torch.device:
+    update_overridable()  # Compiled code may turn the scope on without running its `__enter__`.
+    return resolve(device)
+
+
+_resolve_name = functools.lru_cache(maxsize=256)(without_torch_function(_resolve))
 
 
 @skip_frame
@@ -44,18 +47,13 @@ def set_default_device(device: DeviceLike | None) -> torch.device | None:
     """
     if is_dynamo_compiling():
         break_graph()
-    state = read()
-    if state.lifted is not None and in_handler():
+    if read().held is not None and in_handler():
         raise StackError(
             "The default device cannot be set from inside a torch call that it is applying to, "
             "such as a tensor subclass's handler. Use `with modestack.device(...)` there."
         )
     update_overridable()
-    record = None
-    if device is not None:
-        record = Record("default", resolve_default(device), None, caller(), state.suspensions)
-    old = set_default(record, read())
-    return None if old is None else old.value
+    return set_default(None if device is None else resolve_default(device), caller())
 
 
 @skip_frame
@@ -64,12 +62,12 @@ def get_default_device() -> torch.device:
     for entry in reversed(entries()):
         if isinstance(entry, MaskedDeviceContext) and entry.applies:
             entry = entry.scope
-        if isinstance(entry, DeviceContext):
-            return entry.device if is_dynamo_compiling() else with_current_index(entry.device)
+        if isinstance(entry, DeviceContext) and (found := device_of(entry)) is not None:
+            return found if is_dynamo_compiling() else with_current_index(found)
     return torch.device("cpu") if is_dynamo_compiling() else bare_device()
 
 
-class device(DeviceContext):
+class device(Scope, Decorator, DeviceContext):
     """A scope in which factories use `device`. It is also a decorator.
 
     The innermost scope wins, be it this or `with torch.device(...)`. Scopes may be left in any
@@ -80,36 +78,23 @@ class device(DeviceContext):
 
     @skip_frame
     def __init__(self, device: DeviceLike) -> None:
-        self.device = (
-            resolve(device) if is_dynamo_compiling() or type(device) is not str else _named(device)
-        )
+        cached = type(device) is str and not is_dynamo_compiling()
+        self.device = _resolve_name(device) if cached else _resolve(device)
 
+    @override
     def __repr__(self) -> str:
         return f"modestack.device({str(self.device)!r})"
 
+    @override
     @skip_frame
     def __enter__(self) -> torch.device:
         if is_dynamo_compiling():
             push(self)
-        elif not device_shortcut.enter(self, self.device):
-            open_scope("device", self.device, self)
+        else:
+            open_scope((DeviceScope(self, caller(), self.device),))
         return self.device
 
-    @skip_frame
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if is_dynamo_compiling():
-            pop()
-        elif not device_shortcut.leave(self):
-            close_scope(self, error)
-
-    def __call__(self, function: _F) -> _F:
-        return scoped(function, self)
-
+    @override
     @skip_frame
     def __torch_function__(
         self,
@@ -118,11 +103,7 @@ class device(DeviceContext):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        # Compiled code pushes a scope on top without entering it. Take the pin's place for each
-        # call, so that the layers below see what they would see in eager mode.
-        stack = entries()
-        replace(pinned_to(self.device, stack))
-        try:
-            return under_compile.call(func, args, kwargs or {})
-        finally:
-            replace(stack)
+        # Compiled code pushes a scope on top without entering it. Move to slot 0 for each call, so
+        # that the layers below see what they would see in eager mode.
+        stack = pinned_to(self.device, entries())
+        return call_under(stack, under_compile.call, func, args, kwargs or {})

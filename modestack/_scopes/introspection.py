@@ -1,21 +1,25 @@
 """Looking at the stack."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
-from modestack._callsite import where
+from modestack._callsite import Site, where
 from modestack._dispatch.descend import Descent
 from modestack._dispatch.device_mode import WATCHED
 from modestack._dispatch.handlers import handler_for
 from modestack._dispatch.mode_group import ungrouped
 from modestack._functions.variants import seen_as
+from modestack._records import ModeRecord
 from modestack._scopes.matching import matches, require_selectors
 from modestack._scopes.mode import Mode
 from modestack._stack.enter_exit import check_invariants
-from modestack._stack.state import MaskedDeviceContext, PinnedDevice, read
+from modestack._stack.state import MaskedDeviceContext, PinnedDevice
+from modestack._stack.sync import read, sweep
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext
 
@@ -29,14 +33,16 @@ class Layer:
     mode: TorchFunctionMode
     opened_at: str | None
 
+    @override
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layer) and self._identity() == other._identity()
 
+    @override
     def __hash__(self) -> int:
         return hash(self._identity())
 
     def _identity(self) -> object:
-        # The pin is rebuilt whenever the device changes, and when it changes back.
+        # The pinned DeviceContext is rebuilt whenever the device changes, and when it changes back.
         which = self.mode.device if isinstance(self.mode, PinnedDevice) else id(self.mode)
         return which, self.opened_at
 
@@ -44,6 +50,7 @@ class Layer:
 class _Layers(tuple[Layer, ...]):
     __slots__ = ()
 
+    @override
     def __repr__(self) -> str:
         if not self:
             return "(no layers)"
@@ -66,14 +73,16 @@ def stack() -> tuple[Layer, ...]:
     """The layers that are on, bottom first, each `Mode` by itself. It prints as a table."""
     if is_dynamo_compiling():
         break_graph()
-    unmatched = [record for record in read().active() if record.is_layer]
+    sweep()
+    sites: defaultdict[int, deque[Site | None]] = defaultdict(deque)
+    for record in read().active():
+        if isinstance(record, ModeRecord):
+            sites[id(record.mode)].append(record.site)
     layers = []
     for entry in ungrouped():
         mode = entry.scope if isinstance(entry, MaskedDeviceContext) else entry
-        record = next((r for r in unmatched if r.value is mode), None)
-        if record is not None:
-            unmatched.remove(record)
-        site = mode.site if isinstance(mode, PinnedDevice) else record.site if record else None
+        site = sites[id(mode)].popleft() if sites[id(mode)] else None
+        site = mode.site if isinstance(mode, PinnedDevice) else site
         if not isinstance(mode, Descent) and (
             not isinstance(entry, MaskedDeviceContext) or entry.applies
         ):
@@ -112,7 +121,10 @@ def explain(func: Callable[..., Any]) -> tuple[Layer, ...]:
 
 @skip_frame
 def check() -> None:
-    """Raises `StackError` if the pin is missing, doubled or not in slot 0. It changes nothing."""
+    """Raises `StackError` if the pinned `DeviceContext` is missing, doubled or not in slot 0.
+
+    It changes nothing.
+    """
     if is_dynamo_compiling():
         break_graph()
     check_invariants()

@@ -3,19 +3,21 @@
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
+from modestack._callsite import Site, caller
 from modestack._dispatch.call import Call
-from modestack._dispatch.handler_tables import Table, collect, marker, table_of
+from modestack._dispatch.handler_tables import collect, marker
 from modestack._dispatch.handlers import handler_for, trace
 from modestack._dispatch.under_compile import graphs
-from modestack._stack.enter_exit import close_scope, open_scope
+from modestack._records import GroupedMode, ModeRecord, StandaloneMode
+from modestack._stack.enter_exit import Scope, open_scope
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.dynamo_overridable import update_overridable
-from modestack._torch.function_modes import pop, push
+from modestack._torch.function_modes import push
 
 _H = TypeVar("_H", bound=Callable[..., Any])
 
@@ -28,13 +30,8 @@ def handles(*functions: Any) -> Callable[[_H], _H]:
     return marker(functions, Mode)
 
 
-class _TableOfClass:
-    def __get__(self, mode: object, cls: type) -> Table:
-        return table_of(cls)
-
-
-class Mode(TorchFunctionMode):
-    """A function mode that says what it handles, so that adjacent ones can share one hop.
+class Mode(Scope, TorchFunctionMode):
+    """A function mode that says what it handles, so that adjacent ones can share one entry.
 
     A handler, and every torch call that it makes, sees only the layers below it. `with mode:`
     blocks may be left in any order, and other threads do not see them.
@@ -43,8 +40,6 @@ class Mode(TorchFunctionMode):
     descend: bool = False
     """Whether the mode also sees the calls inside torch's Python functions that it has no handler
     for. Set it before the mode is turned on."""
-
-    _modestack_handlers = _TableOfClass()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         update_overridable()  # compiled code may turn a mode on without running its `__enter__`
@@ -67,27 +62,16 @@ class Mode(TorchFunctionMode):
         """Override this to say what in the mode matters to `fingerprint`."""
         return NotImplemented  # type: ignore[no-any-return]
 
+    @override
     @skip_frame
     def __enter__(self) -> Self:
         if is_dynamo_compiling():
             push(self)
         else:
-            fusable = type(self).__torch_function__ is Mode.__torch_function__
-            open_scope("fused" if fusable else "foreign", self, self)
+            open_scope((record_of(self, self, caller()),))
         return self
 
-    @skip_frame
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if is_dynamo_compiling():
-            pop()
-        else:
-            close_scope(self, error)
-
+    @override
     @skip_frame
     def __torch_function__(
         self,
@@ -104,3 +88,10 @@ class Mode(TorchFunctionMode):
         if found is None or (graphs.exist and graphs.made(sys._getframe(1))):
             return func(*args, **kwargs)
         return found[0](Call(func, args, kwargs, found[1], None))
+
+
+def record_of(mode: TorchFunctionMode, owner: object, site: Site) -> ModeRecord:
+    """A group runs handlers itself, so a mode with its own `__torch_function__` cannot join one."""
+    if type(mode).__torch_function__ is Mode.__torch_function__:
+        return GroupedMode(owner, site, mode)
+    return StandaloneMode(owner, site, mode)

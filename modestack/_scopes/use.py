@@ -1,104 +1,150 @@
 """Turning on any mode, ours or not: for a block with `use`, or until further notice with `enable`.
 
-A mode's own `__enter__` puts it on top. We then adopt what it added, and move that where it
-belongs. To leave, we hand it back on top, where the mode's own `__exit__` expects it.
+Most modes' `__enter__` only puts them on top, so a record is all that they need. Any other is run,
+and we then manage the records that it added, wherever they belong. To leave, we hand those back on
+top, where the mode's own `__exit__` expects them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from modestack._callsite import Site, caller
-from modestack._carry.decorators import scoped
+from modestack._carry.decorators import Decorator
 from modestack._dispatch.mode_group import ungrouped
-from modestack._records import NOTHING, ExternalMode, Record
+from modestack._records import (
+    DefaultDevice,
+    ExternalMode,
+    Marker,
+    ModeRecord,
+    StackRecord,
+    StandaloneMode,
+    UseRecord,
+)
 from modestack._scopes.device import device
 from modestack._scopes.matching import Selector, matches, require_selectors
-from modestack._scopes.under_compile import begin, end
-from modestack._stack.enter_exit import leaving, report
-from modestack._stack.state import State, read, write
+from modestack._scopes.mode import Mode, record_of
+from modestack._scopes.under_compile import Rearranging
+from modestack._stack.enter_exit import leave, open_scope, report
+from modestack._stack.state import State, floor, inserted
+from modestack._stack.sync import commit, read
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
-from modestack._torch.function_modes import DeviceContext
+from modestack._torch.function_modes import DeviceContext, in_backward
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_Exception = tuple[type[BaseException] | None, BaseException | None, TracebackType | None]
+# Gives the state with a scope's records in their place.
+_Place = Callable[[State, tuple[StackRecord, ...]], State]
+
+_ONLY_PUSH = (Mode.__enter__, TorchFunctionMode.__enter__)
+_ONLY_POP = (Mode.__exit__, TorchFunctionMode.__exit__)
 
 
 def _require_mode(mode: object) -> TorchFunctionMode:
+    if isinstance(mode, TorchFunctionMode):
+        # Torch's own context would push the pinned one aside.
+        return device(mode.device) if type(mode) is DeviceContext else mode
     if isinstance(mode, type) and issubclass(mode, TorchFunctionMode):
         raise TypeError(f"{mode.__name__} is a class of modes: pass an instance, {mode.__name__}()")
-    if not isinstance(mode, TorchFunctionMode):
-        raise TypeError(
-            f"{mode!r} is not a mode: pass an instance of modestack.Mode or of "
-            "torch.overrides.TorchFunctionMode. For a device, use modestack.device(...)."
-        )
-    # Torch's own context would push the pin aside.
-    return device(mode.device) if type(mode) is DeviceContext else mode
+    raise TypeError(
+        f"{mode!r} is not a mode: pass an instance of modestack.Mode or of "
+        "torch.overrides.TorchFunctionMode. For a device, use modestack.device(...)."
+    )
 
 
-class _Adopted(Record):
-    """A record that a mode's own `__enter__` added, in the keeping of a loan."""
-
-    __slots__ = ("original",)
-
-    def __init__(self, original: Record, site: Site, enabled: bool) -> None:
-        super().__init__(
-            original.kind, original.value, None, site, original.inside, NOTHING, enabled
-        )
-        self.original = original
-
-    def returned(self, state: State) -> Record:
-        old = self.original
-        if isinstance(old, ExternalMode):
-            return ExternalMode(self.value, state.suspensions)
-        return Record(old.kind, old.value, old.owner, old.site, state.suspensions, state.away)
+def _turn_on(owner: object, modes: Sequence[TorchFunctionMode], site: Site, place: _Place) -> None:
+    records: tuple[StackRecord, ...] = ()
+    for mode in modes:
+        if type(mode).__enter__ not in _ONLY_PUSH or type(mode).__exit__ not in _ONLY_POP:
+            _enter_modes(UseRecord(owner, site, modes, []), place)
+            return
+        records += (record_of(mode, owner, site),)
+    open_scope(records or (Marker(owner, site),), place)
 
 
-class _Loan:
-    """One mode of one `use` or `enable`. It holds no state, so it may be open many times."""
-
-    def __init__(self, mode: TorchFunctionMode, enabled: bool = False) -> None:
-        self.mode = mode
-        self.enabled = enabled
-
-    def __repr__(self) -> str:
-        return f"modestack.{'enable' if self.enabled else 'use'}({self.mode!r})"
-
-    def open(self, position: Callable[[State], int]) -> None:
-        site = caller()
-        before = read()
-        successors = before.records[position(before) :]
-        try:
-            self.mode.__enter__()
-        except BaseException:
-            write(read(), before.records, before.away)
-            raise
+def _enter_modes(use: UseRecord, place: _Place) -> None:
+    """Runs each mode's own `__enter__`, and makes what they added one scope of `use.owner`'s."""
+    # Each marker fixes which records were there before a mode was entered.
+    marked: list[tuple[Marker, set[StackRecord]]] = []
+    entered = 0
+    try:
+        for mode in use.modes:
+            state, marker = read(), Marker(None, None)
+            marked.append((marker, set(state.records)))
+            commit(state.with_opened((marker,)))
+            mode.__enter__()
+            entered += 1
         state = read()
-        added = [r for r in state.records if r not in before.records and not r.lasts]
-        adopted = [_Adopted(record, site, self.enabled) for record in added]
-        loan = Record("loan", adopted, self, site, before.suspensions, before.away, self.enabled)
-        records = state.without(added)
-        index = next((i for i, r in enumerate(records) if r in successors), len(records))
-        write(state, [*records[:index], *adopted, loan, *records[index:]])
-
-    def close(self, *exception: Any) -> bool:
-        state, loan, complaint = leaving(self)
-        suppressed = False
-        if loan is not None:
-            returned = [record.returned(state) for record in loan.value]
-            write(state, [*state.without([loan, *loan.value]), *returned])
-            try:
-                suppressed = bool(self.mode.__exit__(*exception))
-            finally:
-                state = read()
-                write(state, state.without(returned))
-        report(complaint, None if suppressed else exception[1])
-        return suppressed
+        added = _added_since(state, *marked[0])
+        markers = {marker for marker, _ in marked}
+        use.originals += [record for record in added if record not in markers]
+        managed = [_managed(record, use) for record in use.originals]
+        rest = state.with_records(state.without(added))
+        open_scope((*managed, use), lambda _, records: place(rest, records))
+    except BaseException as error:
+        if use not in read().records:  # Otherwise the scope was wholly open when this came.
+            with ExitStack() as undo:
+                for index, mark in enumerate(marked):
+                    undo.callback(_drop_since, *mark)
+                    if index < entered:
+                        exit_mode = use.modes[index].__exit__
+                        undo.callback(exit_mode, type(error), error, error.__traceback__)
+        raise
 
 
-class use:
+def _added_since(state: State, marker: Marker, before: set[StackRecord]) -> list[StackRecord]:
+    if marker not in state.records:
+        return []
+    return [record for record in state.records if record not in before and not record.thread_wide]
+
+
+def _drop_since(marker: Marker, before: set[StackRecord]) -> None:
+    state = read()
+    commit(state.with_records(state.without(_added_since(state, marker, before))))
+
+
+def _managed(record: StackRecord, use: UseRecord) -> StackRecord:
+    if isinstance(record, ExternalMode):
+        record = StandaloneMode(None, None, record.mode)
+    return record.copy(owner=use.owner, site=use.site)
+
+
+def _exit_modes(use: UseRecord, exception: _Exception) -> bool:
+    """Runs the modes' own `__exit__`, last first. Returns whether one swallowed the exception."""
+    state, marker = read(), Marker(None, None)
+    returned = [record.copy() for record in use.originals]
+    exits = ExitStack()
+    for mode in use.modes:
+        exits.push(mode.__exit__)
+    try:
+        try:
+            commit(state.with_records([*state.records, *returned, marker]))
+            return bool(exits.__exit__(*exception))
+        finally:
+            _drop([*returned, marker])
+    except BaseException:
+        _drop([*returned, marker])  # The exception may be an interrupt that came in the line above.
+        raise
+
+
+def _drop(records: list[StackRecord]) -> None:
+    state = read()
+    commit(state.with_records(state.without(records)))
+
+
+def _turn_off(owner: object, exception: _Exception) -> bool:
+    scope, error_message = leave(owner, exception[1])
+    use = scope[-1] if scope else None
+    swallowed = type(use) is UseRecord and _exit_modes(use, exception)
+    if error_message is not None:
+        report(error_message, None if swallowed else exception[1])
+    return swallowed
+
+
+class use(Rearranging, Decorator):
     """A scope in which `modes` are on, the last one on top. It is also a decorator.
 
     With `below`, a mode or a class of modes, they go under the lowest layer that matches, or on top
@@ -107,15 +153,25 @@ class use:
 
     @skip_frame
     def __init__(self, *modes: TorchFunctionMode, below: Selector | None = None) -> None:
-        self._loans = [_Loan(_require_mode(mode)) for mode in modes]
-        self._below = require_selectors(() if below is None else (below,))
-        self._found: Any = None  # used only while Dynamo traces
+        super().__init__()
+        self._modes = list(map(_require_mode, modes))
+        self._below = () if below is None else require_selectors((below,))
 
-    def _position(self, state: State) -> int:
-        for record in state.active():
-            if record.is_layer and matches(record.value, self._below):
-                return state.records.index(record)
-        return len(state.records)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_loans" in state:  # Pickles of format 1 have an object around each mode.
+            self._modes = [wrapper.mode for wrapper in vars(self).pop("_loans")]
+
+    @override
+    def __repr__(self) -> str:
+        return f"modestack.use({', '.join(map(repr, self._modes))})"
+
+    def _place(self, state: State, records: tuple[StackRecord, ...]) -> State:
+        for record in state.active() if self._below else ():
+            if isinstance(record, ModeRecord) and matches(record.mode, self._below):
+                index = state.records.index(record)
+                return state.with_records(inserted(state.records, index, records))
+        return state.with_opened(records)
 
     @skip_frame
     def __enter__(self) -> None:
@@ -123,13 +179,52 @@ class use:
             stack = ungrouped()
             matching = [i for i, mode in enumerate(stack) if matches(mode, self._below)]
             index = matching[0] if matching else len(stack)
-            begin(self, [*stack[:index], *[loan.mode for loan in self._loans], *stack[index:]])
-            return
-        with ExitStack() as opened:
-            for loan in self._loans:
-                loan.open(self._position)
-                opened.push(loan.close)
-            opened.pop_all()
+            self._enter_traced([*stack[:index], *self._modes, *stack[index:]])
+        else:
+            _turn_on(self, self._modes, caller(), self._place)
+
+    @override
+    @skip_frame
+    def __exit__(  # type: ignore[override]
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        if is_dynamo_compiling():
+            self._exit_traced()
+            return None
+        return _turn_off(self, (kind, error, traceback))
+
+
+class Handle:
+    """What `enable` returns. As a context manager, it removes the mode when the block ends."""
+
+    def __init__(self, mode: TorchFunctionMode) -> None:
+        self._name = f"modestack.enable({type(mode).__name__})"
+        self._record: StackRecord | None = None
+        self._made_in_backward = in_backward()
+
+    @override
+    def __repr__(self) -> str:
+        return self._name
+
+    def _place(self, state: State, records: tuple[StackRecord, ...]) -> State:
+        index = start = floor(state.records)
+        for after, record in enumerate(state.records[start:], start + 1):
+            if record.enabled or isinstance(record, DefaultDevice):
+                index = after
+        for record in records:
+            record.enabled, record.thread_wide = True, start == 0
+        self._record = records[-1]
+        return state.with_records(inserted(state.records, index, records))
+
+    def remove(self) -> None:
+        """Turns the mode off, on the thread that enabled it. A second call does nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
 
     @skip_frame
     def __exit__(
@@ -139,51 +234,28 @@ class use:
         traceback: TracebackType | None,
     ) -> bool | None:
         if is_dynamo_compiling():
-            end(self)
-            return None
-        exits = ExitStack()
-        for loan in self._loans:
-            exits.push(loan.close)
-        return exits.__exit__(kind, error, traceback)
-
-    def __call__(self, function: _F) -> _F:
-        return scoped(function, self)
-
-
-class Handle:
-    """What `enable` returns."""
-
-    def __init__(self, loan: _Loan) -> None:
-        self._loan: _Loan | None = loan
-
-    @skip_frame
-    def remove(self) -> None:
-        """Turns the mode off, on the thread that enabled it. A second call does nothing."""
-        if is_dynamo_compiling():
             break_graph()
-        loan = self._loan
-        if loan is None:
-            return
-        was_open = read().innermost(loan) is not None
+        record, exception = self._record, (kind, error, traceback)
+        if record is None or record.closed:
+            return None
+        if self._made_in_backward and not read().scope_of(self):
+            self._record = None  # It ended with its hook, all but the mode's own `__exit__`.
+            return isinstance(record, UseRecord) and _exit_modes(record, exception)
         try:
-            loan.close(None, None, None)
+            return _turn_off(self, exception)
         finally:
-            if was_open and read().innermost(loan) is None:
-                self._loan = None
-
-
-def _above_enabled(state: State) -> int:
-    return max((i + 1 for i, record in enumerate(state.records) if record.enabled), default=0)
+            if record.closed:
+                self._record = None
 
 
 @skip_frame
 def enable(mode: TorchFunctionMode) -> Handle:
     """Turns `mode` on for this thread, until the handle's `remove()`.
 
-    It goes above the pin and the modes enabled earlier, and below every scope.
+    It goes above the device and the modes enabled earlier, and below every scope.
     """
     if is_dynamo_compiling():
         break_graph()
-    loan = _Loan(_require_mode(mode), enabled=True)
-    loan.open(_above_enabled)
-    return Handle(loan)
+    handle = Handle(mode)
+    _turn_on(handle, [_require_mode(mode)], caller(), handle._place)
+    return handle

@@ -1,14 +1,20 @@
 """Opening and leaving a scope, and the check that every exit makes."""
 
-from typing import Any
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from types import TracebackType
 
 import torch
 
-from modestack._callsite import caller, where
+from modestack._callsite import Site, caller, where
+from modestack._dispatch.device_mode import device_of
 from modestack._errors import StackError
-from modestack._records import ExternalMode, Kind, Record
-from modestack._stack.state import PinnedDevice, State, add, read, undo, write
-from modestack._torch.function_modes import in_handler
+from modestack._records import ExternalMode, Restoration, StackRecord
+from modestack._stack.state import PinnedDevice, State, with_default
+from modestack._stack.sync import commit, entries_are_held, next_serial, read
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
+from modestack._torch.function_modes import in_backward, in_handler, pop, set_current_device
 
 _CAUSES = (
     "Other code popped or moved entries of torch's mode stack: look for a plain `with mode:` or "
@@ -16,97 +22,198 @@ _CAUSES = (
     "torch.set_default_device inside `with torch.device(...)` without modestack.install()."
 )
 
+before_opening: Callable[[State], None] | None = None
+"""A check that `install()` sets."""
 
-def open_scope(kind: Kind, value: Any, owner: object) -> None:
+
+class Scope:
+    """The exit that scopes share. Each has its own `__enter__`, which calls `open_scope`."""
+
+    @skip_frame
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if is_dynamo_compiling():
+            self._exit_traced()
+        elif (error_message := leave(self, error)[1]) is not None:
+            report(error_message, error)
+
+    def _exit_traced(self) -> None:
+        pop()
+
+
+def open_scope(
+    records: tuple[StackRecord, ...],
+    place: Callable[[State, tuple[StackRecord, ...]], State] = State.with_opened,
+) -> None:
+    """Adds the records of one scope, on top unless `place` puts them elsewhere."""
     state = read()
-    add(state, Record(kind, value, owner, caller(), state.suspensions, state.away))
+    if before_opening is not None:
+        before_opening(state)
+    serial = next_serial()  # This comes after `read`, which numbers what is missing already.
+    for record in records:
+        record.serial = serial
+    commit(place(state, records))
 
 
-def close_scope(owner: object, error: BaseException | None) -> None:
-    """Removes the innermost scope that `owner` opened. `error` is the exception on its way out."""
-    if undo(owner):
-        return
-    state, record, complaint = leaving(owner)
-    if record is not None:
-        inner = [r for r in state.records if record in r.inside] if record.kind == "restore" else []
-        write(state, state.without([record, *inner]))
-    report(complaint, error)
+def leave(owner: object, error: BaseException | None) -> tuple[Sequence[StackRecord], str | None]:
+    """Removes the innermost scope that `owner` opened. `error` is the exception on its way out.
 
-
-def leaving(owner: object) -> tuple[State, Record | None, str | None]:
-    """Checks and repairs the stack for an exit.
-
-    Returns the state, `owner`'s innermost record if it can be removed, and any complaint.
+    Returns the records that it removed, and any message for `report`.
     """
     state = read()
-    record = state.innermost(owner)
-    if record is None:
-        complaint = (
-            f"{owner!r} is not open on this thread: it was never entered, was left already, or was "
-            "entered on another thread or in another task. Leave a scope once, where you entered "
-            "it; to take scopes elsewhere, use modestack.snapshot()."
-        )
-        return state, None, complaint
-
-    lost = (state.away - record.away) | state.away.intersection([record])
-    lost = frozenset(r for r in lost if not isinstance(r, ExternalMode))
-    if isinstance(state.lifted, PinnedDevice) and _pin_was_taken(state):
-        lost |= state.away.intersection(state.lifted.records)
-    if not lost and state.fault is None:
-        return state, record, None
-
-    scope = f"{owner!r}, opened at {where(record.site)},"
-    if lost and not record.away and in_handler():
-        # Torch has these off the stack until the handler returns, and then puts them back.
-        # A layer that is fused with the running one would come back with it.
-        layers = record.value if record.kind == "loan" else [record]
-        if not any(r in lost or r.kind == "fused" for r in layers):
-            return state, record, None
-        complaint = (
-            f"{scope} cannot be left here: torch takes a layer off the stack while a call that "
-            "passed through it is running. Leave it after the call has returned."
-        )
-        return state, None, complaint
-
-    missing = [describe(r) for r in state.records if r in lost]
-    found = f"{', '.join(missing)} had gone from the stack" if missing else state.fault
-    pin_is_back = any(r.is_pinned for r in lost)
-    write(state, state.records, state.away - lost, lifted=not pin_is_back)
-    return read(), record, f"On leaving {scope} {found}. The stack has been repaired. {_CAUSES}"
-
-
-def report(complaint: str | None, error: BaseException | None) -> None:
-    if complaint is None:
-        return
-    if error is None:
-        raise StackError(complaint)
-    error.add_note(f"modestack.StackError: {complaint}")
-
-
-def describe(record: Record) -> str:
-    if record.is_pinned:
-        what = f"the pin's {'default' if record.kind == 'default' else 'scope'} '{record.value}'"
+    scope: Sequence[StackRecord] = state.opened
+    error_message = None
+    if state.before is not None and scope[0].owner is owner and not state.missing:
+        commit(state.before)
     else:
-        what = repr(record.value)
-    return f"{what} (from {where(record.site)})" if record.site else what
+        state, scope, error_message = _check_exit(state, owner, error)
+        if scope:
+            commit(_without_scope(state, scope))
+    for record in scope:
+        record.closed = True
+    return scope, error_message
 
 
-def _pin_was_taken(state: State) -> bool:
-    """Whether the pin is off the stack, and not because torch has put it aside for a while."""
-    if state.lifted is None or in_handler() or torch.compiler.is_compiling():
+def _without_scope(state: State, scope: Sequence[StackRecord]) -> State:
+    if state.before is not None and scope[0] is state.opened[0]:
+        return state.before
+    held = [record for record in scope if record in state.missing]
+    for record in held:
+        record.closed = True  # That is all that we can do to them, so it need not wait.
+    if held and state.held is not None:
+        device_of(state.held)  # Torch's getter reads `.device`, which this brings up to date.
+    return state.with_records(state.without(set(scope).difference(held)))
+
+
+def _check_exit(
+    state: State, owner: object, error: BaseException | None
+) -> tuple[State, Sequence[StackRecord], str | None]:
+    """Returns the state once repaired, the scope that `owner` may remove, and what to report."""
+    for record in state.missing:
+        record.strengthen()
+    scope = state.scope_of(owner)
+    # The garbage collector closes a generator at any moment, on any thread.
+    collected = isinstance(error or sys.exception(), GeneratorExit)
+    if not scope:
+        if collected and _close_elsewhere(owner):
+            return state, (), None
+        return state, (), _not_open(owner)
+
+    if type(scope[0]) is Restoration:
+        scope = state.records[state.records.index(scope[0]) :]
+    if not state.missing and state.corruption is None:
+        return state, scope, None
+
+    lost = [
+        record
+        for record, since in state.missing.items()
+        if since > scope[0].serial and type(record) is not ExternalMode and not record.closed
+    ]
+    if collected or in_backward() or in_handler():
+        # Torch will put back what it holds. Our entries then ignore a closed record, but someone
+        # else's mode cannot. So a layer may be left here only if there will be no other chance.
+        if error is None and not collected and any(r.is_layer for r in scope if r in state.missing):
+            return state, (), _held_by_torch(_name(owner, scope))
+        lost = []
+    elif isinstance(state.held, PinnedDevice) and _device_was_taken(state):
+        lost = list({*lost, *state.held.records}.intersection(state.missing))
+    if not lost and state.corruption is None:
+        return state, scope, None
+
+    back = set(lost)
+    gone = ", ".join([_describe(record) for record in state.records if record in back])
+    found = f"{gone} had gone from the stack" if gone else state.corruption
+    state = state.with_records(
+        state.records, {r: since for r, since in state.missing.items() if r not in back}
+    )
+    name = _name(owner, scope)
+    return state, scope, f"On leaving {name} {found}. The stack has been repaired. {_CAUSES}"
+
+
+def _close_elsewhere(owner: object) -> bool:
+    """Closes the scope that this `with` statement opened on another thread or in another task.
+
+    That thread ignores a closed record, and drops it at its next change. This is rare enough to
+    search the heap for, rather than to register every scope.
+    """
+    site = caller()
+    records = [
+        found
+        for found in gc.get_referrers(owner)
+        if isinstance(found, StackRecord) and found.owner is owner and found.site == site
+        if not found.closed and not found.inherited
+    ]
+    if len({record.serial for record in records}) != 1:
         return False
-    return not any(getattr(r.value, "prev_mode", None) is state.lifted for r in state.active())
+    for record in records:
+        record.closed = True
+    return True
+
+
+def _name(owner: object, scope: Sequence[StackRecord]) -> str:
+    return f"{owner!r}, opened at {where(scope[0].site)},"
+
+
+def _not_open(owner: object) -> str:
+    return (
+        f"{owner!r} is not open on this thread: it was never entered, was left already, or was "
+        "entered on another thread, in another task or outside this backward pass. Leave a scope "
+        "once, where you entered it; to take scopes elsewhere, use modestack.snapshot()."
+    )
+
+
+def _held_by_torch(name: str) -> str:
+    return (
+        f"{name} cannot be left here: torch takes a layer off the stack while a call that passed "
+        "through it is running. Leave it after the call has returned."
+    )
+
+
+def report(error_message: str, error: BaseException | None) -> None:
+    if error is None:
+        raise StackError(error_message)
+    error.add_note(f"modestack.StackError: {error_message}")
+
+
+def _describe(record: StackRecord) -> str:
+    return f"{record.describe()} (from {where(record.site)})" if record.site else record.describe()
+
+
+def _device_was_taken(state: State) -> bool:
+    """Whether the device's entry is off the stack, and not because torch has put it aside."""
+    if state.held is None or entries_are_held():
+        return False
+    # `with DeviceContext(...)` keeps the context that it displaced, and puts it back.
+    modes = [record.mode for record in state.records if type(record) is ExternalMode]
+    return not any(getattr(mode, "prev_mode", None) is state.held for mode in modes)
 
 
 def check_invariants() -> None:
     state = read()
-    found = state.fault
-    if found is None and state.lifted is not None and _pin_was_taken(state):
-        site = where(getattr(state.lifted, "site", None))
+    found = state.corruption
+    if found is None and state.held is not None and _device_was_taken(state):
+        site = where(getattr(state.held, "site", None))
         origin = f", from {site}," if site else ""
-        found = f"the pin for '{state.lifted.device}'{origin} is not on the stack"
+        found = f"the pinned DeviceContext for '{state.held.device}'{origin} is not on the stack"
     if found is not None:
         raise StackError(
-            f"The mode stack is damaged: {found}. {_CAUSES} "
-            "modestack.set_default_device(...) puts the pin in order."
+            f"The mode stack is corrupt: {found}. {_CAUSES} "
+            "modestack.set_default_device(...) puts the DeviceContext back in its place."
         )
+
+
+def set_default(device: torch.device | None, site: Site | None) -> torch.device | None:
+    """Replaces the default, and returns the old one."""
+    state = read()
+    records, old = with_default(state.records, device, site)
+    # If the old default's entry is missing, it is given up.
+    commit(State((), state.stack, state.missing, None, None).with_records(records))
+    if not in_backward():  # There the old default comes back when the hook ends.
+        set_current_device(device)
+        if old is not None:
+            old.closed = True
+    return None if old is None else old.device

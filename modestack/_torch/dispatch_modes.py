@@ -1,9 +1,12 @@
-"""The dispatcher's stack of modes, which lies below the function modes and is not carried."""
+"""The dispatcher's stack of modes, which lies below the function modes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from typing_extensions import override
 
 from modestack._torch import private_names
+from modestack._torch.dynamo import in_own_compile
 
 with private_names():
     from torch._C import _len_torch_dispatch_stack as dispatch_depth
@@ -15,13 +18,23 @@ __all__ = ["TorchDispatchMode", "dispatch_depth", "without_dispatch_modes"]
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """Torch's way to keep Dynamo out of a handler imports Dynamo, for a second. Use `@eager`."""
+    """Torch's way to keep Dynamo out of a handler takes a second to import. Use `skip_frame`."""
 
     supports_higher_order_operators = True
 
     @classmethod
+    @override
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    @override
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo skips every frame under a dispatch mode, but `torch.cond` must compile itself.
+
+        It uses the eager backend for that, so the mode still sees the operator when it runs.
+        """
+        return in_own_compile()
 
     def cache_key(self) -> tuple[()]:
         return ()
@@ -47,3 +60,48 @@ def push_dispatch_mode(mode: TorchDispatchMode) -> None:
 
 def pop_dispatch_mode() -> TorchDispatchMode:
     return _pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
+
+
+def users_dispatch_modes() -> list[TorchDispatchMode]:
+    """The modes that a recompute should have again.
+
+    That leaves out tracers and fake tensors, the cache of an enclosing selective checkpoint, and
+    our own modes, which have `recompute_scope`.
+    """
+    return [
+        mode
+        for mode in dispatch_modes()
+        if not mode.is_infra_mode()
+        and not isinstance(mode, EagerDispatchMode)
+        and type(mode).__module__ != "torch.utils.checkpoint"
+    ]
+
+
+@contextmanager
+def dispatch_modes_again(
+    modes: Sequence[TorchDispatchMode], above: Sequence[TorchDispatchMode]
+) -> Iterator[None]:
+    """Has `modes` on, in their order and beneath `above`. One that is still on is not doubled."""
+    found = _movable_modes()
+    wanted = [*modes, *above]
+    if all(any(mode is other for other in found) for mode in modes):
+        yield
+        return
+    others = [mode for mode in found if not any(mode is other for other in wanted)]
+    try:
+        _replace_movable([*others, *wanted])
+        yield
+    finally:
+        _replace_movable(found)
+
+
+def _movable_modes() -> list[TorchDispatchMode]:
+    # Torch keeps its infrastructure modes in slots of their own, beneath all others.
+    return [mode for mode in dispatch_modes() if not hasattr(mode, "_mode_key")]
+
+
+def _replace_movable(modes: Sequence[TorchDispatchMode]) -> None:
+    for _ in _movable_modes():
+        pop_dispatch_mode()
+    for mode in modes:
+        push_dispatch_mode(mode)

@@ -1,22 +1,30 @@
 """Torch's own stack of function modes, and its two other records of the default device.
 
-Dynamo can trace `entries` and `replace`.
+CPython runs a signal handler, and since 3.12 the garbage collector, on entering a function, on a
+backward jump and after a call. So `x = pop()` can lose `x` to a KeyboardInterrupt, and a loop of
+pops and pushes can stop halfway. Neither happens inside an iterator that is written in C.
+
+Dynamo can trace `entries`, `replace` and `call_under`.
 """
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat, starmap
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from modestack._torch import private_names
 from modestack._torch.disable import no_torch_function
+from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 
 with private_names():
-    from torch import _GLOBAL_DEVICE_CONTEXT as record_of_default
+    from torch import _GLOBAL_DEVICE_CONTEXT
     from torch._C import _current_graph_task_id, _get_default_device
     from torch._C import _get_function_stack_at as entry_at
     from torch._C import _is_torch_function_mode_enabled as modes_apply
@@ -26,26 +34,23 @@ with private_names():
     from torch.utils import _device
     from torch.utils._device import DeviceContext
 
-__all__ = [
-    "DeviceContext",
-    "ThreadState",
-    "bare_device",
-    "depth",
-    "entries",
-    "entry_at",
-    "in_backward",
-    "in_handler",
-    "modes_apply",
-    "notes",
-    "pop",
-    "push",
-    "record_of_default",
-    "recorded",
-    "replace",
-    "scope_passed",
-    "set_guarded_device",
-    "set_recorded",
-]
+    _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+__all__ = ["DeviceContext", "depth", "entry_at", "modes_apply", "pop", "push"]
+
+_T = TypeVar("_T")
+
+# The functions that run with entries off the stack, and put them back when they return.
+_HOLD_ENTRIES = frozenset({"__torch_function__", "handle_torch_function", "call_under"})
+
+pops: Iterator[TorchFunctionMode] = starmap(pop, repeat(()))
+"""`for top in pops:` is `top = pop()`, with no moment at which an interrupt would lose `top`."""
+
+# Running through `_pop_all` empties the stack. It takes from `pops` unless the depth is 0, and then
+# from an empty iterator. That stops `map`, which unlike other iterators can start again.
+_sources: dict[int, Iterator[TorchFunctionMode]] = {0: iter(())}
+_pop_all = map(next, map(_sources.get, starmap(depth, repeat(())), repeat(pops)))
+_exhaust = deque[object](maxlen=0).extend
 
 
 def entries() -> list[TorchFunctionMode]:
@@ -54,10 +59,31 @@ def entries() -> list[TorchFunctionMode]:
 
 
 def replace(new: Sequence[TorchFunctionMode]) -> None:
+    """Makes `new` the stack, in one step that nothing can interrupt."""
+    if not is_dynamo_compiling():
+        _exhaust(chain(_pop_all, map(push, new)))
+        return
     for _ in range(depth()):
         pop()
     for entry in new:
         push(entry)
+
+
+@skip_own_frame
+def call_under(
+    stack: Sequence[TorchFunctionMode], func: Callable[..., _T], /, *args: Any, **kwargs: Any
+) -> _T:
+    """Calls `func` with `stack` in the place of the present one."""
+    found = entries()
+    try:
+        try:
+            replace(stack)
+            return func(*args, **kwargs)
+        finally:
+            replace(found)
+    except BaseException:
+        replace(found)  # The exception may be an interrupt that came as the line above began.
+        raise
 
 
 def _handler_frames() -> Iterator[FrameType]:
@@ -70,7 +96,10 @@ def _handler_frames() -> Iterator[FrameType]:
 
 def in_handler() -> bool:
     """Whether a call is being handled. Torch pops modes for that, and keeps no note of it."""
-    return any(_handler_frames())
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in _HOLD_ENTRIES:
+        frame = frame.f_back
+    return frame is not None
 
 
 def scope_passed(func: object, handler: object) -> DeviceContext | None:
@@ -89,16 +118,16 @@ def in_backward() -> bool:
     return _current_graph_task_id() != -1
 
 
-def recorded() -> DeviceContext | None:
+def global_device_context() -> DeviceContext | None:
     """The context that `torch.set_default_device` will exit the next time this thread calls it."""
-    return getattr(record_of_default, "device_context", None)
+    return getattr(_GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
-def set_recorded(context: DeviceContext | None) -> None:
-    record_of_default.device_context = context
+def set_global_device_context(context: DeviceContext | None) -> None:
+    _GLOBAL_DEVICE_CONTEXT.device_context = context
 
 
-def set_guarded_device(device: torch.device | None) -> None:
+def set_current_device(device: torch.device | None) -> None:
     """Sets the process-wide copy of the default that `torch.compile` guards on."""
     _device.CURRENT_DEVICE = device
 
@@ -109,28 +138,88 @@ def bare_device() -> torch.device:
         return torch.device(_get_default_device())
 
 
-class _Notes(threading.local):
-    state: Any = None
+class _BackwardStorage(dict[str, Any]):
+    def __call__(self) -> None:
+        """Autograd keeps a callback until the pass ends, which is all that this one is for."""
 
 
-# The core's notes on this thread's stack. They live here so that `ThreadState` is complete.
-notes = _Notes()
+_backward_storage: weakref.WeakValueDictionary[tuple[int, int], _BackwardStorage]
+_backward_storage = weakref.WeakValueDictionary()
+
+
+def storage() -> dict[str, Any]:
+    """Where this thread keeps "device_context", which is torch's, and our "modestack_state".
+
+    Autograd puts the stack back after each hook, and its device threads serve one caller after
+    another. So a backward pass has storage of its own on each thread, which ends with the pass.
+    Torch's `_stash_obj_in_tls` would do that for us, but 2.11 cannot remove what it stores, and a
+    thread that ends with something stored can abort the process.
+    """
+    task = _current_graph_task_id()
+    if task == -1:
+        return _GLOBAL_DEVICE_CONTEXT.__dict__
+    key = task, threading.get_ident()
+    found = _backward_storage.get(key)
+    if found is None:
+        found = _backward_storage[key] = _BackwardStorage()
+        _queue_callback(found)
+    return found
+
+
+def thread_state() -> Any:
+    """Our state outside backward, or None. Unlike `storage`, Dynamo can trace this."""
+    return getattr(_GLOBAL_DEVICE_CONTEXT, "modestack_state", None)
+
+
+class Record(Protocol):
+    """What a test runner may know of the core's records."""
+
+    closed: bool
+    thread_wide: bool
+    site: tuple[str, int] | None
+
+    @property
+    def is_layer(self) -> bool: ...
+    @property
+    def is_marker(self) -> bool: ...
+    def describe(self) -> str: ...
+
+
+class State(Protocol):
+    @property
+    def records(self) -> Sequence[Record]: ...
+
+
+def store(
+    stack: Sequence[TorchFunctionMode], context: DeviceContext | None, state: State | None
+) -> None:
+    """Sets the stack and what describes it, in one step that nothing can interrupt."""
+    stored = storage()
+    steps = chain(_pop_all, map(push, stack)) if stack else _pop_all
+    # Freeing the old state could run a mode's `__del__`, so that waits until we return.
+    _ = stored.get("modestack_state")
+    stored["modestack_state"] = state
+    stored["device_context"] = context
+    _exhaust(steps)
 
 
 class ThreadState(NamedTuple):
     """All that decides what a thread has on, for a test runner to put back after a leak."""
 
     stack: list[TorchFunctionMode]
-    recorded: DeviceContext | None
-    guarded: torch.device | None
-    notes: Any
+    context: DeviceContext | None
+    current_device: torch.device | None
+    state: State | None
+    records: list[Record]
 
     @classmethod
     def now(cls) -> "ThreadState":
-        return cls(entries(), recorded(), _device.CURRENT_DEVICE, notes.state)
+        state: State | None = thread_state()
+        records = [record for record in state.records if not record.closed] if state else []
+        return cls(entries(), global_device_context(), _device.CURRENT_DEVICE, state, records)
 
     def reinstate(self) -> None:
-        replace(self.stack)
-        set_recorded(self.recorded)
-        set_guarded_device(self.guarded)
-        notes.state = self.notes
+        for record in self.records:
+            record.closed = False
+        store(self.stack, self.context, self.state)
+        set_current_device(self.current_device)

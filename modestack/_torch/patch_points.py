@@ -20,7 +20,7 @@ def rewrap_recomputed(
     """Wraps the user's function and context inside a non-reentrant checkpoint's `recompute_fn`.
 
     Wrapping `recompute_fn` itself would not do: it enters the forward's `DeviceContext` first,
-    which moves that to the bottom and pushes the pin off.
+    which moves that to the bottom and pushes our own off.
     """
     cells = dict(zip(recompute.__code__.co_freevars, recompute.__closure__ or (), strict=True))
     for name, wrap in (("fn", function), ("recompute_context", context)):

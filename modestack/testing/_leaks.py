@@ -32,23 +32,21 @@ def _things() -> Counter[_Thing]:
     state = ThreadState.now()
     for layer in layers:
         mode = layer.mode
-        if isinstance(mode, DeviceContext) and mode is state.recorded:
-            things.append(_Thing("pin", "the pin", layer.opened_at, is_implied=True))
+        if type(mode) is DeviceContext and mode is state.context:  # Torch's own setter made it.
+            name = f"the default device '{mode.device}'"
+            things += [_Thing(name, name, None), _Thing("device", "the device", None, True)]
+        elif mode is state.context:
+            things.append(_Thing("device", "the device", layer.opened_at, is_implied=True))
         elif isinstance(mode, DeviceContext):
             things.append(_Thing(id(mode), f"torch.device('{mode.device}')", layer.opened_at))
         else:
             things.append(_Thing(id(mode), f"the mode {type(mode).__name__}", layer.opened_at))
-    # The pin shows only its innermost device, and a suspension shows nothing.
-    for record in state.notes.records if state.notes else ():
-        site = record.site and "{}:{}".format(*record.site)
-        if record.kind == "default":
-            things.append(_Thing(record.value, f"the default device '{record.value}'", site))
-        elif record.kind == "device":
-            things.append(_Thing(record, f"modestack.device('{record.value}')", site))
-        elif record.kind == "loan":
-            things.append(_Thing(record, "modestack.use or enable", site, is_implied=True))
-        elif not record.is_layer:
-            things.append(_Thing(record, f"a {record.kind}", site))
+    # The stack shows only the innermost device, and nothing of a suspension.
+    for record in state.records:
+        name, site = record.describe(), record.site and "{}:{}".format(*record.site)
+        if not record.is_layer:
+            identity = name if record.thread_wide else id(record)
+            things.append(_Thing(identity, name, site, is_implied=record.is_marker))
     return Counter(things)
 
 

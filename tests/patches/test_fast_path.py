@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import modestack as ms
 from helpers.sample_modes import PlainSpy, Scale, Spy, lands_on
-from modestack._functions.variants import spellings
+from modestack._functions.variants import variants
 from modestack._patches.transformer_fastpath import SKIPPED
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("ignore")]
@@ -106,7 +106,7 @@ def test_the_list_of_skipped_functions_is_complete():
             attention(X, key, key, key_padding_mask=PADDING, attn_mask=causal.bool())
             attention(X, key, key)
         attentions[0](X[0], X[0], X[0])
-    listed = {spelling for func in SKIPPED for spelling in spellings(func)}
+    listed = {spelling for func in SKIPPED for spelling in variants(func)}
     assert {f for f in spy.seen if f not in listed and f.__name__[:7] != "_nested"} == set()
 
 

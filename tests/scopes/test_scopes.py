@@ -261,7 +261,7 @@ def test_damage_does_not_hide_the_exception_on_its_way_out():
 def test_check_finds_a_popped_pin_and_setting_the_default_mends_it():
     ms.set_default_device("meta")
     torch._C._pop_torch_function_stack()
-    with pytest.raises(ms.StackError, match=r"pin for 'meta', from .*test_scopes.py"):
+    with pytest.raises(ms.StackError, match=r"DeviceContext for 'meta', from .*test_scopes.py"):
         ms.check()
     ms.set_default_device("meta")
     ms.check()
@@ -307,7 +307,7 @@ def test_a_closed_scope_keeps_no_mode_alive(make, opener):
 def test_an_exit_notices_a_pin_that_was_popped_before_the_scope_opened():
     ms.set_default_device("meta")
     torch._C._pop_torch_function_stack()
-    with pytest.raises(ms.StackError, match="default 'meta'"), Idle():
+    with pytest.raises(ms.StackError, match="default device 'meta'"), Idle():
         pass
     assert lands_on() == "meta"
 
