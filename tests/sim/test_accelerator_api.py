@@ -38,6 +38,15 @@ def test_a_copy_of_a_generator_goes_on_from_the_same_place(device, duplicate):
     assert torch.equal(*(torch.rand(3, device=device, generator=g) for g in (generator, other)))
 
 
+def test_compiled_code_takes_a_generator(device):
+    def noisy(x, generator):
+        return x + torch.randn(3, device=device, generator=generator.manual_seed(1))
+
+    x, generator = torch.ones(3, device=device), torch.Generator(device)
+    compiled = torch.compile(noisy, backend="aot_eager")
+    assert torch.equal(compiled(x, generator), noisy(x, generator))
+
+
 def test_cpu_generators_are_still_torchs_own(device):
     class Mine(torch.Generator):
         pass

@@ -6,6 +6,11 @@ from typing import Any, Self
 import torch
 from typing_extensions import override
 
+from modestack._torch import private_names
+
+with private_names():
+    from torch._library.opaque_object import _OPAQUE_TYPES, is_opaque_type
+
 _TorchGenerator = torch.Generator
 # A kernel gets a new Python object for the same C++ generator, so ours are known by its address.
 _live: "weakref.WeakValueDictionary[int, SimGenerator]" = weakref.WeakValueDictionary()
@@ -82,3 +87,7 @@ class Generator(torch.Generator, metaclass=_GeneratorMeta):
 def take_over_generator_class() -> None:
     """torch's class asks C++ for a new generator, and a Python backend has no way to answer."""
     vars(torch)["Generator"] = Generator
+    # Dynamo breaks the graph at torch's exact class, but takes a subclass for an opaque object,
+    # whose methods it refuses. An empty entry ends the lookup before it reaches the base class.
+    if is_opaque_type(SimGenerator):
+        _OPAQUE_TYPES[SimGenerator] = None  # type: ignore[assignment]
