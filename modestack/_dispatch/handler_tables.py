@@ -115,6 +115,8 @@ def table_of(cls: type) -> Table:
 
 def entry_for(cls: type, func: object) -> tuple[str, Any] | None:
     """What the class's table has for `func`."""
+    if type(func).__hash__ is None:  # `handle_torch_function` lets any callable through
+        return None
     entry = table_of(cls).get(func)
     if entry is None or any(_marked(vars(base).get(entry[0])) for base in cls.__mro__):
         return entry

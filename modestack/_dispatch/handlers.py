@@ -7,7 +7,7 @@ from typing import Any
 from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.descend import can_descend, handle
-from modestack._dispatch.handler_tables import entry_for, table_of
+from modestack._dispatch.handler_tables import entry_for
 from modestack._torch.dynamo import (
     constant,
     in_own_compile,
@@ -24,7 +24,7 @@ def has_fallback(cls: Any) -> bool:
     return not hasattr(cls.fallback, "_modestack_default")
 
 
-def _route(cls: Any, func: Any, descends: bool) -> str:
+def _route(cls: type, func: Any, descends: bool) -> str:
     """The name of the method that takes `func`, "descend", or "" if the call passes by."""
     if (entry := entry_for(cls, func)) is not None:
         return entry[0]
@@ -34,9 +34,10 @@ def _route(cls: Any, func: Any, descends: bool) -> str:
 
 
 @precomputed
-def _handled(cls: Any, func: Any, name: str) -> Any:
+def _handled(cls: type, func: Any, name: str) -> Any:
     """`name` keeps Dynamo from reusing the answer after a reload has changed the handlers."""
-    return table_of(cls).get(func, ("", func))[1]
+    entry = entry_for(cls, func)
+    return func if entry is None else entry[1]
 
 
 @constant
@@ -46,7 +47,7 @@ def _has_inside(func: Any) -> bool:
 
 def _bound(mode: Any, func: Any, name: str) -> tuple[Handler, Any]:
     handler = mode.fallback if name == "descend" else getattr(mode, name)
-    if _has_inside(func):
+    if _has_inside(func):  # a mode above may be descending into it, even if this one is not
         handler = functools.partial(handle, handler, [mode] if name == "descend" else [])
     return handler, _handled(type(mode), func, name)
 
@@ -58,7 +59,7 @@ def handler_for(mode: Any, func: Any) -> tuple[Handler, Any] | None:
 
 
 @constant
-def traced_route(cls: Any, func: Any, descends: bool) -> str:
+def traced_route(cls: type, func: Any, descends: bool) -> str:
     """As `_route`, but "" too for a call that the mode is not to take while Dynamo traces it."""
     under_compile.note_graph()
     # An operator that compiles itself shows itself to the modes when it runs.

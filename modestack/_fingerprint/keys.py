@@ -32,6 +32,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from modestack._fingerprint.parts import shared
 from modestack._torch.global_state import (
@@ -333,6 +334,7 @@ class _Held:
     value: object = dataclasses.field(hash=False)
     hashed: int
 
+    @override
     def __repr__(self) -> str:
         return repr(self.value)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from modestack._devices.resolve import with_current_index
 from modestack._dispatch.descend import Descent
@@ -49,12 +50,15 @@ class Fingerprint:
         # Strings and classes hash differently in each process, so a pickled hash is stale.
         Fingerprint.__init__(self, *state[1]["_parts"])
 
+    @override
     def __hash__(self) -> int:
         return self._hash
 
+    @override
     def __eq__(self, other: object) -> bool:
         return self._parts == other._parts if isinstance(other, Fingerprint) else NotImplemented
 
+    @override
     def __repr__(self) -> str:
         _, _, settings, modes = self._parts
         lines = [f"{label}: {show(key)}" for label, key in self._arguments().items()]

@@ -1,19 +1,19 @@
-"""Arguments by name: finds the arguments of the handled function in a call of any spelling.
+"""Arguments by name: finds the arguments of the handled function in a call of any variant.
 
 Where an argument is depends only on the two functions and the call's shape: the types of its
 arguments, and its keywords. So it is worked out once.
 """
 
-import functools
 import numbers
-from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from modestack._functions.signatures import Parameter, Signature, signatures
 from modestack._torch.dynamo import precomputed
+from modestack._torch.function_cache import function_cache
 from modestack._torch.names import name_of
 from modestack._torch.schemas import REQUIRED
 
@@ -21,6 +21,8 @@ Shape = tuple[tuple[type, ...], tuple[str, ...], tuple[type, ...]]
 # Where an argument is: ("at", index), ("from", index) for `x.view(2, 3)`, ("keyword", name), or
 # ("others", names) for the `**kwargs` of a Python function.
 Place = tuple[str, Any]
+# Pairs of one value as two variants write it, such as "mean" and 1 for a loss's reduction.
+Encoding = tuple[tuple[object, object], ...]
 
 # Torch's bindings also take NumPy's keywords.
 _NUMPY = {
@@ -32,11 +34,11 @@ _NUMPY = {
     "x2": "other",
 }
 
-# Defaults that torch expresses by leaving the argument out of an overload or a spelling.
+# Defaults that torch expresses by leaving the argument out of an overload or a variant.
 _IMPLIED = {"start": 0, "low": 0, "cudnn_enabled": True}
 
 # Values that Python functions and their operators write differently: key, Python's, the operator's.
-_DIALECTS: tuple[tuple[str, Any, Any], ...] = (
+_ENCODINGS: tuple[tuple[str, Any, Any], ...] = (
     ("reduction", "none", 0),
     ("reduction", "mean", 1),
     ("reduction", "sum", 2),
@@ -99,6 +101,7 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
         if index >= len(slots):
             return None
         slot = slots[index]
+        # `x.view(2, 3)` spreads out a list of ints, which torch allows for a sole argument.
         alone = index == len(slots) - 1 and index == (slots[0].name == "self")
         spread = alone and _is_int_list(slot) and not issubclass(kind, list | tuple | NoneType)
         if slot.kind == "*" or (
@@ -136,6 +139,7 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
 
 
 def _bind(func: Any, shape: Shape) -> tuple[Signature, dict[str, Place]]:
+    """Torch does not say which overload a call is for, so this takes the one that fits best."""
     matches = [(found, s) for s in signatures(func) if (found := _match(s, shape)) is not None]
     if not matches:
         types = ", ".join([*(kind.__name__ for kind in shape[0]), *(f"{k}=" for k in shape[1])])
@@ -158,22 +162,23 @@ def _named(func: Any, name: str) -> Parameter:
 
 
 class UnknownArgument(KeyError):
-    """Like every error here, no TypeError: torch's operators turn those into NotImplemented."""
+    """No error here is a `TypeError`, which `x + y` would swallow and turn into NotImplemented."""
 
+    @override
     def __str__(self) -> str:
         return str(self.args[0])
 
 
-def _dialect(source: Parameter, target: Parameter) -> tuple[tuple[Any, Any], ...]:
+def _encoding(source: Parameter, target: Parameter) -> Encoding:
     """Pairs of a value as `source` has it and as `target` has it."""
     if (source.type is None) == (target.type is None) or "str" in (source.type, target.type):
         return ()
-    pairs = [(python, op) for key, python, op in _DIALECTS if key == source.key]
+    pairs = [(python, op) for key, python, op in _ENCODINGS if key == source.key]
     return tuple(pair if source.type is None else pair[::-1] for pair in pairs)
 
 
-def translated(value: Any, dialect: Sequence[tuple[Any, Any]]) -> Any:
-    for theirs, ours in dialect:
+def translated(value: Any, encoding: Encoding) -> Any:
+    for theirs, ours in encoding:
         if type(value) is type(theirs) and value == theirs:
             return ours
     return value
@@ -186,11 +191,13 @@ def _default(parameter: Parameter) -> Any:
 
 
 @precomputed
-@functools.lru_cache(maxsize=4096)
-def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
+@function_cache
+def locate(
+    handled: Any, func: Any, shape: Shape, name: str
+) -> tuple[str, Any, Any, Encoding, Encoding]:
     """Where a call of `func` has the argument that `handled` calls `name`.
 
-    Returns the two parts of a `Place`, the default, and the dialects for reading and for writing.
+    Returns the two parts of a `Place`, the default, and the encodings for reading and for writing.
     The place is ("unset", keyword) if the caller left it out, or ("absent", None) if the overload
     that was called has no such argument.
     """
@@ -199,18 +206,18 @@ def locate(handled: Any, func: Any, shape: Shape, name: str) -> tuple[Any, ...]:
     actual = next((p for p in signature if p.key == wanted.key), None)
     if actual is None:
         return "absent", None, _default(wanted), (), ()
-    inward, outward = _dialect(actual, wanted), _dialect(wanted, actual)
+    inward, outward = _encoding(actual, wanted), _encoding(wanted, actual)
     if wanted.key in places:
         return *places[wanted.key], None, inward, outward
     if actual.default is REQUIRED or (actual.type is not None and wanted.type is None):
-        default = _default(wanted)  # in the handled function's own words
+        default = _default(wanted)  # encoded as the handled function encodes it
     else:
         default = translated(_default(actual), inward)
     return "unset", actual.name, default, inward, outward
 
 
 @precomputed
-@functools.lru_cache(maxsize=1024)
+@function_cache
 def outline(handled: Any, func: Any, shape: Shape, added: tuple[str, ...]) -> tuple[Any, ...]:
     """How to make this call of `func` as a call of `handled`, with the names `added`.
 

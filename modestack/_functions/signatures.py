@@ -1,6 +1,5 @@
-"""The parameters of any torch function, under keys that all its spellings share."""
+"""The parameters of any torch function, under keys that all its variants share."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from types import MethodWrapperType
@@ -12,11 +11,12 @@ from torch import Tensor
 from modestack._functions.variants import OPERATORS, RENAMED, names_for, operator_name
 from modestack._torch import schemas
 from modestack._torch.function_bodies import definition
+from modestack._torch.function_cache import function_cache
 from modestack._torch.schemas import REQUIRED, Argument
 
 
 class Parameter(NamedTuple):
-    name: str  # its keyword in this spelling
+    name: str  # its keyword in this variant
     key: str
     default: Any = REQUIRED
     kind: Literal["either", "keyword", "*", "**"] = "either"
@@ -58,6 +58,7 @@ _HAND_BOUND: dict[Any, list[dict[str, Any]]] = {
         for method in (Tensor.cuda, Tensor.xpu)
     },
 }
+# The leading arguments of deprecated overloads that torch still accepts, and that have no schema.
 _OLD_ORDERS = {
     **dict.fromkeys(["add", "sub"], ("input alpha",)),
     **dict.fromkeys(["addcmul", "addcdiv"], ("input value",)),
@@ -89,7 +90,7 @@ def _from_python(func: Callable[..., Any]) -> Signature:
         inspect.Parameter.VAR_POSITIONAL: "*",
         inspect.Parameter.VAR_KEYWORD: "**",
     }
-    renamed = RENAMED.get(func, {})
+    renamed = RENAMED.get(func, {}) if inspect.isfunction(func) else {}
     return tuple(
         Parameter(
             p.name,
@@ -154,9 +155,11 @@ def _scalars_first(name: str, signatures: list[Signature], is_method: bool) -> l
     return found
 
 
-@functools.lru_cache(maxsize=4096)
+@function_cache
 def signatures(func: Any) -> tuple[Signature, ...]:
     """One signature for each overload of `func`."""
+    if type(func).__hash__ is None:  # a callable object, sent by `handle_torch_function`
+        return (_from_python(func),)
     if func in _HAND_BOUND:
         return tuple(_by_hand(func))
     name = operator_name(func)

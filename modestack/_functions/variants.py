@@ -1,6 +1,6 @@
 """Which functions mean the same: `torch.add`, `x.add`, `x + y` and `torch.ops.aten.add`.
 
-Spellings are grouped by the aten operator behind them. C++ bindings carry its name. A Python
+Variants are grouped by the aten operator behind them. C++ bindings carry its name. A Python
 function of that name joins them if the operator has every argument that the function requires.
 The tables list the exceptions.
 """
@@ -113,7 +113,7 @@ def _variants_of(name: str) -> tuple[Any, ...]:
 
 
 def operator_name(func: Any) -> str | None:
-    """The operator of which `func` is a spelling, if it is one."""
+    """The operator of which `func` is a variant, if it is one."""
     name = schemas.aten_name(func) or getattr(func, "__name__", "")
     for candidate in (OPERATORS.get(name), _OPERATOR_OF.get(name), name, name.lstrip("_")):
         if candidate and func in _variants_of(candidate):
@@ -152,14 +152,14 @@ def _hands_over(func: Any) -> bool:
 
 # C++ functions that reach modes though they have no operator, and those that never do.
 _SEEN = (torch.tensor, torch.as_tensor, torch.asarray, torch.device)
-_UNSEEN = (torch.range, torch.Tensor.as_subclass)
+_NEVER_SEEN = (torch.range, torch.Tensor.as_subclass)
 
 
 def is_visible(func: Any) -> bool:
     """Whether calling `func` itself reaches a mode."""
     if schemas.is_operator(func) or func in _SEEN:
         return True
-    if func in _UNSEEN:
+    if func in _NEVER_SEEN:
         return False
     if isinstance(func, MethodWrapperType):
         descriptor = func.__self__
@@ -185,7 +185,7 @@ def seen_as(func: Any) -> tuple[Any, ...]:
     if is_visible(func):
         return (func,)
     others = tuple(filter(is_visible, variants(func)))
-    if not others or func in _UNSEEN:
+    if not others or func in _NEVER_SEEN:
         raise TypeError(
             f"no mode can see {name_of(func)}: torch does not pass its calls to "
             "__torch_function__. If it calls other torch functions, name those instead."

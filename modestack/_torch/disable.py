@@ -26,7 +26,7 @@ _R = TypeVar("_R")
 
 
 def without_torch_function(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`no_torch_function` as a decorator. Even `x.shape` costs a hop otherwise."""
+    """`no_torch_function` as a decorator. Even `x.shape` would reach the modes otherwise."""
 
     @functools.wraps(function)
     def hidden(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -15,6 +15,7 @@ import torch
 
 from modestack._torch import private_names
 from modestack._torch.dynamo import is_dynamo_compiling, precomputed
+from modestack._torch.function_cache import function_cache
 from modestack._torch.schemas import aten
 
 with private_names():
@@ -38,9 +39,10 @@ class _Globals(dict[str, Any]):
 
 
 def _module_with(module: ModuleType, replaced: Mapping[str, Any]) -> ModuleType:
-    stand_in = ModuleType(module.__name__)
-    vars(stand_in).update(replaced, __getattr__=functools.partial(getattr, module))
-    return stand_in
+    """For code that says `torch.overrides.has_torch_function`, which no global can replace."""
+    copy = ModuleType(module.__name__)
+    vars(copy).update(replaced, __getattr__=functools.partial(getattr, module))
+    return copy
 
 
 def _replacements(function: FunctionType, check: Callable[..., bool]) -> dict[str, Any]:
@@ -88,7 +90,7 @@ def _no(*arguments: object, **options: object) -> bool:
 def _open(func: Any, copy: Callable[[FunctionType], Any]) -> Callable[..., Any] | None:
     if not isinstance(func, FunctionType):
         return None
-    if func in boolean_dispatched:
+    if func in boolean_dispatched:  # such as `F.max_pool2d`: each of its two choices asks
         choice = boolean_dispatched[func]
         yes, no = _open(choice["if_true"], copy), _open(choice["if_false"], copy)
         name, index, default = choice["arg_name"], choice["index"], choice["default"]
@@ -108,7 +110,7 @@ def _open(func: Any, copy: Callable[[FunctionType], Any]) -> Callable[..., Any] 
     return opened
 
 
-@functools.lru_cache(maxsize=2048)
+@function_cache
 def _eager_body(func: object) -> Callable[..., Any] | None:
     return _open(func, lambda function: with_check(function, _no))
 
@@ -124,14 +126,14 @@ def _check_with(error: type[Exception], holds: Any, message: Callable[[], str]) 
         raise error(message())
 
 
-_STAND_INS = {
+_TRACEABLE = {
     "warnings": _module_with(warnings, {"warn": _no}),  # a warning would break the graph
     "_infer_size": torch.broadcast_shapes,  # torch 2.11 hands it tuples, which it refuses
 }
 
 
 def _traceable(function: FunctionType) -> dict[str, Any]:
-    """Stand-ins for the parts of `torch` in it that Dynamo cannot trace."""
+    """Substitutes for the parts of `torch` in it that Dynamo cannot trace."""
     names = _names(function.__code__)
     if "_check_with" in names:
         return {"torch": _module_with(torch, {"_check_with": _check_with})}
@@ -159,7 +161,7 @@ def _inlined(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
         )
         if is_helper and name.startswith("_") and not set(_CHECKS) & _names(value.__code__):
             namespace[name] = value if name in _names(value.__code__) else _inlined(value, {})
-    namespace |= {name: _STAND_INS[name] for name in _STAND_INS.keys() & namespace.keys()}
+    namespace |= {name: _TRACEABLE[name] for name in _TRACEABLE.keys() & namespace.keys()}
     copy = with_globals(function, namespace | _traceable(function) | replaced)
     copy.__code__ = copy.__code__.replace(co_filename=f"<copy of {function.__qualname__}>")
     return copy

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 import modestack as ms
 from modestack._callsite import users_line
@@ -29,16 +30,18 @@ class CheckFinite(ms.Mode):
     def __init__(self, inf: bool = False) -> None:
         self.inf = inf
 
+    @override
     def __repr__(self) -> str:
         return f"CheckFinite(inf={self.inf})"
 
+    @override
     def cache_key(self) -> Hashable:
         return self.inf
 
     @ms.handles(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted)
     @ms.handles(Tensor.new_empty, Tensor.new_empty_strided)
     def allocate(self, call: ms.Call) -> Any:
-        """Fresh memory holds anything. As NaN, nothing computed from it can be a finding either."""
+        """Fresh memory may hold anything. Filled with NaN, it gets no later call blamed."""
         if is_dynamo_compiling():
             break_graph()
         result = call.proceed()
@@ -55,6 +58,7 @@ class CheckFinite(ms.Mode):
         """These compute nothing: they show values that came from elsewhere."""
         return call.proceed()
 
+    @override
     def fallback(self, call: ms.Call) -> Any:
         if is_attribute(call):
             return call.proceed()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import override
 
 import modestack as ms
 
@@ -72,9 +73,11 @@ class DefaultDtype(ms.Mode):
             raise TypeError(f"{dtype!r} cannot be the default dtype: pass one of {choices}")
         self.dtype = dtype
 
+    @override
     def __repr__(self) -> str:
         return f"DefaultDtype({self.dtype})"
 
+    @override
     def cache_key(self) -> Hashable:
         return self.dtype
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
+from typing_extensions import override
 
 import modestack as ms
 from modestack._torch.dynamo import constant
@@ -25,13 +26,16 @@ class MetaInit(ms.Mode):
     def __init__(self) -> None:
         _add_hook()  # compiled code may skip `__enter__`
 
+    @override
     def __enter__(self) -> Self:
         _add_hook()  # unpickling and some subclasses skip `__init__`
         return super().__enter__()
 
+    @override
     def __repr__(self) -> str:
         return "MetaInit()"
 
+    @override
     def cache_key(self) -> Hashable:
         return ()
 

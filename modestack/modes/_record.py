@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 
 import modestack as ms
 from modestack._callsite import users_line
@@ -58,12 +59,15 @@ class Record(ms.Mode):
         self.rows: dict[str, Row] = {}
         _add_process_hooks()
 
+    @override
     def __repr__(self) -> str:
         return "Record()"
 
+    @override
     def cache_key(self) -> Hashable:
         return ()  # what it has seen changes no result
 
+    @override
     def fallback(self, call: ms.Call) -> Any:
         if is_attribute(call):
             return call.proceed()
@@ -90,6 +94,7 @@ class Record(ms.Mode):
             for counts, key in ((row.shapes, shapes), (row.sites, site)):
                 counts[key if key in counts or len(counts) < _DISTINCT else "others"] += 1
 
+    @override
     def __str__(self) -> str:
         table = [("function", "calls", "ms", "shapes", "sites")]
         # Calls may be added meanwhile, even on this thread, so this reads copies and takes no lock.

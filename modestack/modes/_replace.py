@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from typing_extensions import override
+
 import modestack as ms
 from modestack._torch.dynamo import precomputed
 from modestack._torch.function_paths import from_path, to_path
@@ -41,9 +43,11 @@ class Replace(ms.Mode):
         if not self._has_handlers:  # a subclass names its functions only now
             self.__class__ = _handling(type(self), *replacements)
 
+    @override
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(name_of, self._replacements))})"
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         paths = {to_path(func): to_path(new) for func, new in self._replacements.items()}
         return _blank, (type(self).__base__, *paths), {**vars(self), "_replacements": paths}
@@ -52,6 +56,7 @@ class Replace(ms.Mode):
         functions = {from_path(f): from_path(new) for f, new in state["_replacements"].items()}
         vars(self).update(state, _replacements=functions)
 
+    @override
     def cache_key(self) -> Hashable:
         return frozenset(self._replacements.items())
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import init
+from typing_extensions import override
 
 import modestack as ms
 from modestack.modes._call_info import caller, inside
@@ -22,12 +23,15 @@ class SkipInit(ms.Mode):
     write initialisers of their own. Other threads are not affected.
     """
 
+    @override
     def __repr__(self) -> str:
         return "SkipInit()"
 
+    @override
     def cache_key(self) -> Hashable:
         return ()
 
+    @override
     def fallback(self, call: ms.Call) -> Any:
         # These three hide their draw; other initialisers arrive as the calls that they make. They
         # arrive as whatever has their name now, and transformers puts wrappers there while it

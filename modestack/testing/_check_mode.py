@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 import modestack as ms
 from modestack._torch.disable import no_torch_function, torch_function_again
@@ -150,7 +151,7 @@ def _repeats(make_mode: MakeMode, source: str, outcome: Any) -> bool:
 
 
 def _broken_handler(tried: list[Probe], outcomes: dict[str, Any]) -> str | None:
-    # A mode may refuse a call, or expect more of its tensors. These are slips whatever it is for.
+    # A mode may refuse a call, or expect more of its tensors. These errors are never meant.
     for probe in tried:
         form, outcome = probe.forms[0], outcomes[probe.forms[0]]
         is_typo = isinstance(outcome, AttributeError) and isinstance(outcome.obj, ms.Call)
@@ -181,7 +182,7 @@ def _missed_variant(
             else:
                 what = "gives another result than"
             return (
-                f"A spelling or keyword form is missed: `{odd}` {what} `{works}`; `@ms.handles` "
+                f"A variant or keyword form is missed: `{odd}` {what} `{works}`; `@ms.handles` "
                 "and `call[name]` cover every form."
             )
     return None
@@ -192,6 +193,7 @@ class _Below(TorchFunctionMode):
 
     running = failing = False
 
+    @override
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.failing:
             raise RuntimeError("check_mode has made this call fail")
@@ -211,6 +213,7 @@ class _Kernels(TorchDispatchMode):
         self.through: set[object] = set()
         self.around: set[object] = set()
 
+    @override
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (self.through if self.below.running else self.around).add(func)
         with no_torch_function():
@@ -225,7 +228,8 @@ def _kernels(make_mode: Callable[[], Any], form: str) -> _Kernels:
 
 
 def _cut_off_layers(make_mode: MakeMode, tried: list[Probe]) -> str | None:
-    # A mode may answer a call itself, or peek at values unseen. It may not do the work unseen.
+    # A mode may answer a call itself, or read values with modes off. It may not do the call's own
+    # work with modes off.
     for probe in tried:
         seen = _trial(_kernels, make_mode, probe.forms[0])
         if isinstance(seen, Exception) or not seen.around:

@@ -113,6 +113,15 @@ def test_no_handler_fires_twice(backend, above):
     assert [t[0, 0] for t in expected] == [64, 1, 6, 2]
 
 
+@pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor, torch.asarray])
+def test_a_literal_on_meta_can_be_computed_with(make):
+    def function(x):
+        return x + make([1.0, 2.0]) * make(3, dtype=torch.float64)
+
+    with ms.device("meta"):
+        assert assert_compiles_to_eager(function, torch.ones(2)).is_meta
+
+
 def test_a_mode_opened_inside_a_custom_op_applies_when_a_graph_calls_the_op():
     @torch.library.custom_op("modestack_tests::scaled_ones", mutates_args=())
     def scaled_ones(x: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,15 @@
-"""Writing a mode: spellings, names, inheritance and mistakes."""
+"""Writing a mode: variants, names, inheritance and mistakes."""
 
+import gc
 import operator
 import traceback
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 import modestack as ms
 from helpers.sample_modes import Idle, PlainScale, Scale, Shift, Spy, lands_on, modes_on, raw_stack
@@ -75,7 +78,7 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize(("table", "taken"), [(SAME, True), (DIFFERENT, False)])
-def test_a_handler_takes_every_spelling_of_its_function_and_nothing_else(table, taken):
+def test_a_handler_takes_every_variant_of_its_function_and_nothing_else(table, taken):
     for func, calls in table.items():
         for index, call in enumerate(calls):
             with handling(func, lambda call: "taken"):
@@ -245,7 +248,7 @@ def test_fallback_takes_only_what_no_handler_takes():
     assert mode.seen == [Tensor.sin]
 
 
-def test_a_mode_with_its_own_torch_function_is_not_fused_away():
+def test_a_mode_with_its_own_torch_function_stays_out_of_a_group():
     class Old(ms.Mode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             return "own"
@@ -368,9 +371,41 @@ def test_a_handler_cannot_remove_its_own_layer():
 
 
 @pytest.mark.parametrize("look_up", [lambda w: F.embedding(I, w), lambda w: torch.embedding(w, I)])
-def test_a_negative_padding_index_means_the_same_in_every_spelling(look_up):
+def test_a_negative_padding_index_means_the_same_in_every_variant(look_up):
     ours, theirs = (torch.ones(2, 2, requires_grad=True) for _ in range(2))
     with handling(F.embedding, lambda call: call.proceed(padding_idx=-1)):
         look_up(ours).sum().backward()
     F.embedding(I, theirs, padding_idx=-1).sum().backward()
     assert torch.equal(ours.grad, theirs.grad)
+
+
+class ReadsByName(ms.Mode):
+    def fallback(self, call):
+        return call["x"]
+
+
+def test_a_closure_that_reaches_a_handler_is_not_kept_alive():
+    def make(held):
+        def function(x):
+            if has_torch_function((x,)):
+                return handle_torch_function(function, (x,), x)
+            return x + held
+
+        return function
+
+    held = torch.ones(1)
+    function, alive = make(held), weakref.ref(held)
+    with ReadsByName():
+        assert function(X) is X
+    del function, held
+    gc.collect()
+    assert alive() is None
+
+
+def test_an_unhashable_callable_reaches_a_handler():
+    class Unhashable:
+        __hash__ = None
+
+        def __call__(self, x): ...
+
+    assert ReadsByName().__torch_function__(Unhashable(), (), (X,)) is X

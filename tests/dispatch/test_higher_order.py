@@ -69,11 +69,13 @@ def assert_near(actual, expected):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_a_body_runs_under_the_handlers_that_can_be_traced(name):
+def test_a_body_runs_under_the_handlers_that_can_be_traced(name, ms_device):
+    if name == "flex_attention" and ms_device.type not in ("cpu", "cuda", "xpu"):
+        pytest.skip("flex_attention refuses other devices")
     run, meaning = OPERATORS[name]
-    x = sample("cpu")
+    x = sample(ms_device)
     replace = Replace({torch.sin: torch.cos})
-    with ms.device("cpu"), MetaInit(), SkipInit(), CheckFinite(), replace, Record():
+    with ms.device(ms_device), MetaInit(), SkipInit(), CheckFinite(), replace, Record():
         before = raw_stack()
         result = run(sine, x)
         assert raw_stack() == before

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 import modestack as ms
 from helpers.sample_modes import Descending, Idle
 from modestack._functions.signatures import signatures
-from modestack._functions.variants import RENAMED, spellings
+from modestack._functions.variants import RENAMED, variants
 from modestack._torch.function_bodies import body
 
 
@@ -118,7 +118,7 @@ def test_all_python_functions_compile_under_a_descending_mode(op_db):
     assert compile_descending(op_db) > 300
 
 
-def test_torchs_aliases_are_spellings(op_db):
+def test_torchs_aliases_are_variants(op_db):
     # `torch.max(x, y)` is `maximum`, but only in that overload. `mH` is a property.
     partial = {"max", "min", "mH"}
     pairs = [(op, alias) for op in op_db for alias in op.aliases if op.name not in partial]
@@ -126,7 +126,7 @@ def test_torchs_aliases_are_spellings(op_db):
     for op, alias in pairs:
         func = op.op if op.op.__name__ == op.name.rpartition(".")[2] else None
         for variant in filter(None, [func or op.method_variant, op.method_variant]):
-            assert alias.op in spellings(variant), (op.name, alias.name)
+            assert alias.op in variants(variant), (op.name, alias.name)
 
 
 X = torch.linspace(-1, 1, 24).reshape(2, 3, 4)
@@ -153,7 +153,7 @@ ARGUMENTS = {
 @pytest.mark.parametrize("func", ARGUMENTS, ids=lambda func: func.__name__)
 def test_a_python_function_and_its_operator_agree_through_our_names(func):
     assert RENAMED.keys() <= ARGUMENTS.keys()
-    operator = next(f for f in spellings(func) if isinstance(f, torch._ops.OpOverloadPacket))
+    operator = next(f for f in variants(func) if isinstance(f, torch._ops.OpOverloadPacket))
 
     class Respell(ms.Mode):
         @ms.handles(operator)

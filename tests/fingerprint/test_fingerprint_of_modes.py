@@ -22,7 +22,7 @@ class StatedScale(Scale):
         return self.factor
 
 
-class ForeignScale(BaseTorchFunctionMode):
+class PlainScale(BaseTorchFunctionMode):
     def __init__(self, factor):
         self.factor = factor
 
@@ -41,7 +41,7 @@ def test_modes_count_in_order_and_by_their_cache_key():
     assert suspended == ms.fingerprint()
 
 
-@pytest.mark.parametrize("kind", [Scale, ForeignScale])
+@pytest.mark.parametrize("kind", [Scale, PlainScale])
 def test_a_mode_with_no_cache_key_hits_only_while_it_is_unchanged(kind):
     mode = kind({"by": [2]})
     before = under(mode)
@@ -98,7 +98,7 @@ def test_a_mode_may_keep_its_settings_in_a_global(kind, monkeypatch):
     assert cached.last_miss().endswith("SETTINGS['factor']: 1 → 2")
 
 
-@pytest.mark.parametrize("kind", [Scale, ForeignScale, StatedScale])
+@pytest.mark.parametrize("kind", [Scale, PlainScale, StatedScale])
 @pytest.mark.parametrize("make", [torch.ones, np.ones])
 def test_a_mode_that_holds_values_never_hits_and_is_not_held(kind, make):
     cached, mode = ms.cache_by_layout(lambda: object()), kind(make(2))

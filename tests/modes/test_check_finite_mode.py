@@ -47,7 +47,7 @@ def test_the_call_that_makes_nan_is_named(source, name):
 
 
 @pytest.mark.parametrize("source", ["x * x", "1 / x", "x.half()", "nan.half().copy_(x)"])
-def test_inf_is_a_finding_only_on_request(source):
+def test_inf_raises_only_on_request(source):
     run(source)
     with pytest.raises(FloatingPointError, match="made inf"):
         run(source, inf=True)
@@ -68,11 +68,11 @@ def test_inf_is_a_finding_only_on_request(source):
         "import copy, pickle; copy.deepcopy(nan); pickle.loads(pickle.dumps(nan))",
     ],
 )
-def test_a_call_that_only_passes_nan_on_is_no_finding(source):
+def test_a_call_that_only_passes_nan_on_does_not_raise(source):
     run(source, inf=True)
 
 
-def test_uninitialised_memory_is_no_finding():
+def test_uninitialised_memory_does_not_raise():
     for held in (math.nan, -3e38):
         for _ in range(20):
             torch.full((64,), held)  # freed at once, for the next allocation to find

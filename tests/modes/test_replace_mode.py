@@ -17,7 +17,7 @@ X = torch.tensor([-1.0, 2.0])
     [F.relu, torch.relu, torch.Tensor.relu, torch.ops.aten.relu, lambda x: torch.relu(input=x)],
 )
 @pytest.mark.parametrize("named", [F.relu, torch.relu])
-def test_every_spelling_is_replaced(named, relu):
+def test_every_variant_is_replaced(named, relu):
     with Replace({named: lambda input, inplace=False: -input}):
         assert relu(X).tolist() == [1, -2]
 

@@ -17,7 +17,7 @@ from modestack.testing._handled_calls import probe_for
 RELUS = (torch.relu, Tensor.relu, F.relu)
 FAULTS = {
     "broken": "A handler is broken",
-    "variant": "A spelling or keyword form is missed",
+    "variant": "A variant or keyword form is missed",
     "lower": "Lower layers are cut off",
     "stack": "The stack is left changed",
     "compile": "Compiled results are unlike eager ones",
