@@ -195,13 +195,13 @@ def test_torchvision_transforms_in_workers_and_without(start, as_on_cpu):
     def run():
         steps = [
             v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),  # Only the cpu resizes in uint8, and rounds so.
             v2.RandomResizedCrop(16),
             v2.RandomHorizontalFlip(),
             v2.RandomRotation(20),
             v2.ColorJitter(0.2, 0.2, 0.2, 0.1),
             v2.RandAugment(),
             v2.GaussianBlur(3),
-            v2.ToDtype(torch.float32, scale=True),
             v2.Normalize([0.5] * 3, [0.2] * 3),
             v2.RandomErasing(),
         ]

@@ -9,7 +9,7 @@ from typing_extensions import override
 from modestack._torch import private_names
 
 with private_names():
-    from torch._library.opaque_object import _OPAQUE_TYPES, is_opaque_type
+    from torch._library.opaque_object import _OPAQUE_TYPES
 
 _TorchGenerator = torch.Generator
 # A kernel gets a new Python object for the same C++ generator, so ours are known by its address.
@@ -89,5 +89,5 @@ def take_over_generator_class() -> None:
     vars(torch)["Generator"] = Generator
     # Dynamo breaks the graph at torch's exact class, but takes a subclass for an opaque object,
     # whose methods it refuses. An empty entry ends the lookup before it reaches the base class.
-    if is_opaque_type(SimGenerator):
+    if _TorchGenerator in _OPAQUE_TYPES:
         _OPAQUE_TYPES[SimGenerator] = None  # type: ignore[assignment]
