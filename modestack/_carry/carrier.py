@@ -32,12 +32,11 @@ class Carrier:
     with the scopes that are open now, and afterwards shares only the default and enabled modes.
     """
 
-    __slots__ = ("__weakref__", "beneath", "detached", "missing", "own", "steps")
+    steps: Any = None
 
     @skip_frame
     def __init__(self, detached: bool = False) -> None:
         self.detached = detached
-        self.steps: Any = None
         self.own: list[StackRecord] = []
         self.missing: dict[StackRecord, int] = {}
         self.beneath: dict[StackRecord, StackRecord] = {}
@@ -45,6 +44,9 @@ class Carrier:
             records = _inherited(read())
             self.own = [record for record in records if not record.thread_wide]
             self.beneath = _successors(self.own, records)
+            if self.own and type(self.own[-1]) is ExternalMode:
+                # On top, its record would be made anew at each read, and not count as inherited.
+                self.own.append(Marker(None, None))
 
     def __del__(self) -> None:
         # The garbage collector may reach the inner generator before its wrapper, and would run its

@@ -25,6 +25,7 @@ from modestack._torch.function_modes import (
     set_global_device_context,
     thread_state,
 )
+from modestack._torch.patch_points import is_fullgraph
 
 _torchs_getter = with_globals(torch.get_default_device, vars(torch))  # type: ignore[arg-type]
 
@@ -72,7 +73,13 @@ def set_(device: DeviceLike | None) -> None:
 
 
 def _set_traced(device: DeviceLike | None) -> None:
-    """Dynamo traces torch's own setter, so this leaves what that would, for `read` to adopt."""
+    """Dynamo traces torch's own setter, so this leaves what that would, for `read` to adopt.
+
+    As in torch, the change takes effect after the graph has run, so a factory that was traced with
+    no default still meets the old one. A graph break is therefore better, where one is allowed.
+    """
+    if not is_fullgraph():
+        break_graph()
     stack, state, old = entries(), thread_state(), global_device_context()
     records = state.records if state is not None else ()
     rest = [entry for entry in stack if entry is not old]

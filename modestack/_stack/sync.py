@@ -48,17 +48,17 @@ def read() -> State:
     stored = storage()
     state: State = stored.get("modestack_state") or EMPTY
     context = stored.get("device_context")
-    if context is not state.context or depth() != len(state.stack):
-        return _reconcile(state, context)
-    index = 0
-    for entry in state.stack:  # Comparing lists would call the modes' own `__eq__`.
-        if entry_at(index) is not entry:
-            return _reconcile(state, context)
-        index += 1  # noqa: SIM113
+    # Comparing lists would call the modes' own `__eq__`.
+    matches, index = context is state.context and depth() == len(state.stack), 0
+    try:
+        for entry in state.stack:
+            matches = matches and entry_at(index) is entry
+            index += 1
+    except RuntimeError:  # The garbage collector has just closed a scope.
+        matches = False
     for record in state.records:
-        if record.closed:
-            return _reconcile(state, context)
-    return state
+        matches = matches and not record.closed
+    return state if matches else _reconcile(state, context)
 
 
 def commit(state: State) -> None:

@@ -55,7 +55,10 @@ _exhaust = deque[object](maxlen=0).extend
 
 def entries() -> list[TorchFunctionMode]:
     """The stack, bottom first."""
-    return [entry_at(index) for index in range(depth())]
+    try:
+        return [entry_at(index) for index in range(depth())]
+    except RuntimeError:  # The garbage collector has just closed a scope.
+        return [entry_at(index) for index in range(depth())]
 
 
 def replace(new: Sequence[TorchFunctionMode]) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from modestack._torch import private_names
+from modestack._torch.dynamo import constant
 
 with private_names():
     from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
     from torch.utils.checkpoint import _CheckpointFrame as CheckpointFrame
 
-__all__ = ["CheckpointFrame", "rewrap_recomputed", "runs_only"]
+__all__ = ["CheckpointFrame", "is_fullgraph", "rewrap_recomputed", "runs_only"]
 
 
 def rewrap_recomputed(
@@ -28,6 +29,15 @@ def rewrap_recomputed(
             if name not in cells:
                 raise AttributeError(f"checkpoint's recompute_fn has no variable {name!r}")
         cells[name].cell_contents = wrap(cells[name].cell_contents)
+
+
+@constant
+def is_fullgraph() -> bool:
+    """Whether a graph break would be an error in the code that Dynamo is tracing."""
+    with private_names():
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        return bool(InstructionTranslator.current_tx().one_graph)
 
 
 def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:

@@ -1,8 +1,17 @@
 """Checkpoints and backward."""
 
+import itertools
+from contextlib import ExitStack
+
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 import modestack as ms
 from helpers.sample_modes import Descending, PlainScale, Scale, lands_on, modes_on, raw_stack
@@ -16,7 +25,7 @@ def run(request):
 
 
 def times_ones(x):
-    return x * torch.ones(1, device="cpu")
+    return x * torch.ones(1, device=x.device)
 
 
 @pytest.mark.parametrize("make", [Scale, PlainScale])
@@ -25,12 +34,12 @@ def times_ones(x):
 @pytest.mark.parametrize(
     "scope", [lambda: ms.use(), lambda: ms.device("meta"), lambda: torch.device("meta")]
 )
-def test_a_recompute_has_the_forwards_stack(run, make, reentrant, inside, scope):
+def test_a_recompute_has_the_forwards_stack(run, make, reentrant, inside, scope, ms_device):
     def function(x):
         devices.append(lands_on())
         return times_ones(x)
 
-    devices, x = [], torch.ones(1, requires_grad=True)
+    devices, x = [], torch.ones(1, device=ms_device, requires_grad=True)
     ms.set_default_device("cpu")
     with scope(), make(3):
         y = run(function, x, use_reentrant=reentrant)
@@ -46,12 +55,12 @@ def test_a_recompute_has_the_forwards_stack(run, make, reentrant, inside, scope)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints_nest_and_can_be_recomputed_twice(run, reentrant):
+def test_checkpoints_nest_and_can_be_recomputed_twice(run, reentrant, ms_device):
     def outer(x):
         with Scale(2):
             return run(times_ones, times_ones(x), use_reentrant=reentrant)
 
-    x = torch.ones(1, requires_grad=True)
+    x = torch.ones(1, device=ms_device, requires_grad=True)
     with Scale(3):
         y = run(outer, x, use_reentrant=reentrant)
     y.backward(retain_graph=True)
@@ -59,16 +68,16 @@ def test_checkpoints_nest_and_can_be_recomputed_twice(run, reentrant):
     assert x.grad == 72
 
 
-def test_checkpoint_sequential_is_carried(installed):
-    x = torch.ones(1, requires_grad=True)
+def test_checkpoint_sequential_is_carried(installed, ms_device):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
     with Scale(3):
         y = checkpoint_sequential([times_ones] * 4, 2, x, use_reentrant=False)
     y.backward()
     assert x.grad == 81
 
 
-def test_checkpoint_passes_on_keywords():
-    x = torch.ones(1, requires_grad=True)
+def test_checkpoint_passes_on_keywords(ms_device):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
     ms.checkpoint(lambda x, by: x * by, x, by=4, preserve_rng_state=False).backward()
     assert x.grad == 4
 
@@ -87,7 +96,7 @@ STARTS = {
 
 @pytest.mark.parametrize("start", STARTS)
 @pytest.mark.parametrize("scope", [ms.device, torch.device])
-def test_backward_has_the_device_but_no_modes(start, scope, either):
+def test_backward_has_the_device_but_no_modes(start, scope, either, ms_device):
     class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -100,7 +109,7 @@ def test_backward_has_the_device_but_no_modes(start, scope, either):
             seen.append((lands_on(), modes_on()))
             return grad * 2
 
-    seen, x = [], torch.ones((), requires_grad=True)
+    seen, x = [], torch.ones((), device=ms_device, requires_grad=True)
     y = Probe.apply(x)
     y.register_hook(lambda grad: seen.append((lands_on(), modes_on())))
     ms.set_default_device("cpu")
@@ -111,8 +120,8 @@ def test_backward_has_the_device_but_no_modes(start, scope, either):
     assert seen == [("meta", [])] * 2
 
 
-def test_a_mode_from_context_fn_goes_on_top_in_the_recompute_too(run):
-    x = torch.ones(1, requires_grad=True)
+def test_a_mode_from_context_fn_goes_on_top_in_the_recompute_too(run, ms_device):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
     with Scale(2):
         y = run(times_ones, x, use_reentrant=False, context_fn=lambda: (PlainScale(), PlainScale()))
     y.backward()
@@ -120,8 +129,8 @@ def test_a_mode_from_context_fn_goes_on_top_in_the_recompute_too(run):
 
 
 @pytest.mark.parametrize("default", [None, "cpu"])
-def test_a_default_set_in_a_hook_ends_with_it_as_in_torch(default):
-    y = torch.ones((), requires_grad=True) * 2
+def test_a_default_set_in_a_hook_ends_with_it_as_in_torch(default, ms_device):
+    y = torch.ones((), device=ms_device, requires_grad=True) * 2
     y.register_hook(lambda grad: (ms.set_default_device("meta"), grad)[1])
     ms.set_default_device(default)
     y.backward()
@@ -129,11 +138,77 @@ def test_a_default_set_in_a_hook_ends_with_it_as_in_torch(default):
     assert lands_on() == torch.get_default_device().type == "cpu"
 
 
-def test_an_isolated_step_that_recomputes_keeps_its_callers_mode():
+def test_an_isolated_step_that_recomputes_keeps_its_callers_mode(ms_device):
     @ms.isolated
     def step():
-        ms.checkpoint(times_ones, torch.ones(1).requires_grad_()).backward()
+        ms.checkpoint(times_ones, torch.ones(1, device=ms_device).requires_grad_()).backward()
 
     with PlainScale(3):
         step()
         assert torch.ones(1) == 3
+
+
+def test_checkpoints_under_either_kind_of_device_scope_in_any_order(run, ms_device):
+    x = torch.ones((), device=ms_device, requires_grad=True)
+    scopes = [lambda device: ms.use(), ms.device, torch.device]
+    for forward, backward in itertools.product(scopes * 2, scopes):
+        with forward(ms_device):
+            y = run(torch.sin, x, use_reentrant=False)
+        with backward(ms_device):
+            y.backward()
+        assert raw_stack() == []
+    torch.testing.assert_close(x.grad, x.detach().cos() * 18)
+
+
+def test_torchs_checkpoint_recomputes_on_the_device_without_install(ms_device):
+    def function(x):
+        devices.append(lands_on())
+        return x.sin()
+
+    devices, x = [], torch.ones((), device=ms_device, requires_grad=True)
+    for scope in (ms.device, torch.device) * 2:
+        with scope("meta"):
+            y = checkpoint(function, x, use_reentrant=False)
+        with ms.device("cpu"):
+            y.backward()
+    assert (devices, raw_stack()) == (["meta"] * 8, [])
+
+
+class ChangeOnes(TorchDispatchMode):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return self.change(result) if func is torch.ops.aten.ones.default else result
+
+
+def selective():
+    return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_reentrant": True}, {"context_fn": selective}])
+@pytest.mark.parametrize("still_on", [0, 1, 2])
+def test_our_checkpoint_recomputes_under_each_dispatch_mode_once(
+    options, still_on, either, ms_device
+):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
+    modes = [ChangeOnes(lambda t: t * 3), ChangeOnes(lambda t: t + 1)]
+    with modes[0], modes[1]:
+        y = ms.checkpoint(times_ones, x, **options)
+    gradient = torch.ones_like(y)
+    with ExitStack() as scopes:
+        for mode in modes[len(modes) - still_on :]:
+            scopes.enter_context(mode)
+        y.backward(gradient)
+    assert (y.item(), x.grad.item()) == (4, 4)
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_torchs_checkpoint_still_drops_a_dispatch_mode(installed, ms_device):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
+    with ChangeOnes(lambda t: t * 3):
+        y = checkpoint(times_ones, x, use_reentrant=False)
+    y.backward()
+    assert x.grad == 1

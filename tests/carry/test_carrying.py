@@ -385,3 +385,19 @@ def test_torchs_setter_inside_a_restore_leaves_the_threads_default():
     ms.set_default_device("meta")
     ms.snapshot().wrap(torch.set_default_device)("cpu")
     assert lands_on() == "meta"
+
+
+def test_an_accelerator_goes_along_to_threads_tasks_and_generators(installed, ms_device):
+    def made():
+        ones = torch.ones(1)
+        return ones.device, ones.item()
+
+    async def main():
+        with ms.device(ms_device), Scale(2):
+            task = asyncio.create_task(asyncio.to_thread(made))
+            state = ms.snapshot()
+        with ThreadPoolExecutor(1) as pool:
+            in_pool = pool.submit(state.wrap(made)).result()
+        return await task, in_pool, *state.wrap(lambda: (made() for _ in range(1)))()
+
+    assert asyncio.run(main()) == ((ms_device, 2),) * 3

@@ -1,4 +1,4 @@
-"""Fused and descending layers, against the same layers written as plain modes."""
+"""Grouped and descending layers, against the same layers written as plain modes."""
 
 import contextlib
 import random
@@ -97,18 +97,18 @@ def test_adjacent_modes_share_one_entry_and_others_stay_themselves():
         assert raw_stack()[2] is plain
 
 
-def test_a_call_that_no_layer_handles_makes_one_hop():
-    hops = []
+def test_a_call_that_no_layer_handles_enters_python_once():
+    calls = []
 
     def profile(frame, event, _):
         if event == "call" and frame.f_code.co_name == "__torch_function__":
-            hops.append(frame)
+            calls.append(frame)
 
     with ms.device("cpu"), ms.use(*[Scale() for _ in range(8)]), Descending():
         sys.setprofile(profile)
         X + X
         sys.setprofile(None)
-    assert len(hops) == 1
+    assert len(calls) == 1
 
 
 def attend():
@@ -161,7 +161,7 @@ def third_party(x):
     return torch.ones(1)
 
 
-def test_inner_calls_reach_the_pin():
+def test_inner_calls_reach_the_device():
     with ms.device("meta"), Descending():
         assert third_party(X).is_meta
 

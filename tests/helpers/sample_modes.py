@@ -1,7 +1,15 @@
-"""Small modes, and two probes, that the core's tests share."""
+"""Small modes, and probes, that the core's tests share."""
+
+import gc
+import sys
+from contextlib import ExitStack
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import (
+    BaseTorchFunctionMode,
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+)
 
 import modestack as ms
 
@@ -74,3 +82,76 @@ class Idle(ms.Mode):
 
 class Descending(ms.Mode):
     descend = True
+
+
+class OwnEnter(BaseTorchFunctionMode):
+    """Someone else's mode whose `__enter__` and `__exit__` have to be run."""
+
+    def __enter__(self):
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        super().__exit__(*exception)
+
+
+class Around(ms.Mode):
+    """Handles `sin` inside the scopes that `make_scopes` gives."""
+
+    def __init__(self, make_scopes=tuple):
+        self.make_scopes = make_scopes
+
+    @ms.handles(torch.sin)
+    def sin(self, call):
+        with ExitStack() as scopes:
+            for scope in self.make_scopes():
+                scopes.enter_context(scope)
+            return call.proceed()
+
+
+def inside_a_call(function):
+    """Runs `function` in a tensor subclass's handler, where torch holds every entry."""
+
+    class Calling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            function()
+            return 0
+
+    with torch._C.DisableTorchFunction():
+        x = torch.ones(1).as_subclass(Calling)
+    x.cos()
+
+
+def inside_a_hook(function, device):
+    """Runs `function` in a backward hook, which for an accelerator is on another thread."""
+    with torch._C.DisableTorchFunction():
+        y = torch.ones((), device=device, requires_grad=True) * 2
+        y.register_hook(lambda grad: (function(), grad)[1])
+    y.backward()
+
+
+def interrupted(function, point):
+    """Calls `function`, and says whether it got as far as a KeyboardInterrupt at `point`.
+
+    The points are where CPython runs a signal handler: on entering a function, and after a C call.
+    """
+    remaining = point
+
+    def count(frame, event, _):
+        nonlocal remaining
+        if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
+            remaining -= 1
+            # Python ignores an exception in a generator that it is closing, or in a callback.
+            if remaining < 0 and frame.f_code.co_name not in ("<genexpr>", "_remove", "__del__"):
+                raise KeyboardInterrupt
+
+    try:
+        gc.disable()  # An exception in one of its callbacks would be ignored.
+        sys.setprofile(count)
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return False

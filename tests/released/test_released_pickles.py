@@ -93,3 +93,12 @@ def test_values(load):
     assert load("Layer").mode.factor == 3 and load("Layer").opened_at.startswith("<stdin>:")
     assert type(load("CommTensor")) is ms.distributed.CommTensor
     assert load("CommTensor").tolist() == [0, 1, 2]
+
+
+def test_a_layer_that_holds_the_device():
+    # The release made this from `ms.stack()[0]`, with a default, a suspension and a device scope.
+    layer = pickle.loads((Path(__file__).parent / "version_1_device_layer.pickle").read_bytes())
+    for loaded in (layer, pickle.loads(pickle.dumps(layer))):
+        assert loaded.opened_at.startswith("<stdin>:")
+        with ms.use(loaded.mode):
+            assert lands_on() == "meta"

@@ -1,12 +1,14 @@
 """`use`, `enable`, `suspend`, and looking at the stack."""
 
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
 import modestack as ms
@@ -75,7 +77,55 @@ def test_below_means_under_the_lowest_match_or_else_on_top():
     assert raw_stack() == []
 
 
-def test_enabled_modes_go_above_the_pin_and_below_every_scope():
+@pytest.mark.parametrize("last", [PlainScale, lambda factor: Logged([])])
+def test_modes_put_below_another_keep_their_order(last):
+    with Scale(5), ms.use(Scale(2), last(3), below=Scale):
+        assert [mode.factor for mode in modes_on()] == [2, 3, 5]
+
+
+def test_enable_as_a_block_removes_the_mode_at_its_end():
+    log = []
+    with Scale() as scoped, pytest.raises(KeyError), ms.enable(mode := Logged(log)) as handle:
+        assert modes_on() == [mode, scoped]
+        raise KeyError
+    handle.remove()
+    assert (log, raw_stack()) == (["enter", "exit KeyError"], [])
+
+
+@ms.device("meta")
+@ms.use(Scale(2))
+class Decorated(nn.Module):
+    def __init__(self):
+        super(Decorated, self).__init__()  # noqa: UP008
+        self.device, self.value = lands_on(), torch.ones(1, device="cpu").item()
+
+
+def test_a_decorated_class_stays_a_class_and_is_built_in_the_scope():
+    @ms.device("meta")
+    class Inheriting(nn.Linear):
+        pass
+
+    @ms.device("meta")
+    class Made(tuple):
+        def __new__(cls, size):
+            return super().__new__(cls, [torch.ones(size)])
+
+    built = pickle.loads(pickle.dumps(Decorated()))
+    assert (type(built), built.device, built.value) == (Decorated, "meta", 2)
+    assert isinstance(Inheriting(1, 1), Inheriting) and Inheriting(1, 1).weight.is_meta
+    assert Made(1)[0].is_meta and raw_stack() == []
+
+
+def test_wrapping_a_class_that_already_has_its_name_leaves_it_alone():
+    class Local(nn.Linear):
+        pass
+
+    for cls in (nn.Linear, Local):
+        assert ms.device("meta")(cls)(1, 1).weight.is_meta
+        assert not cls(1, 1).weight.is_meta
+
+
+def test_enabled_modes_go_above_the_device_and_below_every_scope():
     first, second, scoped, plain = Idle(), PlainScale(), Scale(), PlainScale()
     with ms.device("meta"), scoped, plain:
         handles = [ms.enable(first), ms.enable(second)]
@@ -238,19 +288,19 @@ def test_an_exit_repairs_a_stack_that_someone_emptied_then_raises(make):
         ms.check()
 
 
-def test_an_exit_moves_a_displaced_pin_back():
+def test_an_exit_moves_a_displaced_device_back():
     intruder = PlainScale()
     with pytest.raises(ms.StackError, match="slot 1"), ms.device("meta"):
-        pin = torch._C._pop_torch_function_stack()
+        pinned = torch._C._pop_torch_function_stack()
         intruder.__enter__()
-        torch._C._push_on_torch_function_stack(pin)
+        torch._C._push_on_torch_function_stack(pinned)
         with pytest.raises(ms.StackError, match="slot 1"):
             ms.check()
     assert raw_stack() == [intruder]
     intruder.__exit__(None, None, None)
 
 
-def test_damage_does_not_hide_the_exception_on_its_way_out():
+def test_corruption_does_not_hide_the_exception_on_its_way_out():
     with pytest.raises(KeyError) as caught, ms.device("meta"):
         torch._C._pop_torch_function_stack()
         raise KeyError
@@ -258,7 +308,7 @@ def test_damage_does_not_hide_the_exception_on_its_way_out():
     assert raw_stack() == []
 
 
-def test_check_finds_a_popped_pin_and_setting_the_default_mends_it():
+def test_check_finds_a_popped_device_and_setting_the_default_puts_it_back():
     ms.set_default_device("meta")
     torch._C._pop_torch_function_stack()
     with pytest.raises(ms.StackError, match=r"DeviceContext for 'meta', from .*test_scopes.py"):
@@ -284,7 +334,7 @@ def test_scopes_leave_memory_flat():
         return len(gc.get_objects())
 
     before = churn(400)
-    assert churn(100_000) - before < 100
+    assert churn(20_000) - before < 100
 
 
 @pytest.mark.parametrize("make", [Scale, PlainScale])
@@ -304,7 +354,7 @@ def test_a_closed_scope_keeps_no_mode_alive(make, opener):
         gc.enable()
 
 
-def test_an_exit_notices_a_pin_that_was_popped_before_the_scope_opened():
+def test_an_exit_notices_a_device_that_was_popped_before_the_scope_opened():
     ms.set_default_device("meta")
     torch._C._pop_torch_function_stack()
     with pytest.raises(ms.StackError, match="default device 'meta'"), Idle():

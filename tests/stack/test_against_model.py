@@ -1,6 +1,6 @@
 """Whole programs, run against a small model of the rules."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import torch
@@ -11,7 +11,17 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils._device import DeviceContext
 
 import modestack as ms
-from helpers.sample_modes import Idle, lands_on, modes_on, raw_stack
+from helpers.sample_modes import (
+    Around,
+    Idle,
+    OwnEnter,
+    inside_a_call,
+    inside_a_hook,
+    interrupted,
+    lands_on,
+    modes_on,
+    raw_stack,
+)
 
 
 class Model:
@@ -39,9 +49,9 @@ class Model:
             w for _, w, mine in self.open[len(self.open) - len(shown) :] if mine and w in devices
         ]
         if ours or default:
-            pin = raw_stack()[0]
-            assert isinstance(pin, DeviceContext)
-            assert pin.device.type == [default, *ours][-1]
+            pinned = raw_stack()[0]
+            assert isinstance(pinned, DeviceContext)
+            assert pinned.device.type == [default, *ours][-1]
         elif not shown and not self.enabled:
             assert raw_stack() == []
         ms.check()
@@ -104,11 +114,53 @@ def test_every_short_program_keeps_the_rules(length):
 
 
 DEVICES = st.sampled_from(["cpu", "meta"])
-KINDS = st.sampled_from([Idle, BaseTorchFunctionMode])
+KINDS = st.sampled_from([Idle, BaseTorchFunctionMode, OwnEnter])
+INNER_SCOPES = st.lists(
+    st.sampled_from(
+        [
+            lambda: ms.device("cpu"),
+            lambda: torch.device("meta"),
+            lambda: ms.use(OwnEnter(), below=ms.Mode),
+            lambda: ms.suspend(Idle),
+            lambda: ms.snapshot().restore(),
+            ms.suspend_all,
+            BaseTorchFunctionMode,
+            Idle,
+        ]
+    ),
+    max_size=3,
+)
+X = torch.ones(1)
+
+
+class Paused:
+    """A generator that is paused inside a scope. Leaving the scope is closing the generator."""
+
+    def __init__(self, scope):
+        def steps():
+            with scope:
+                yield
+
+        self.steps = steps()
+
+    def __enter__(self):
+        next(self.steps)
+
+    def __exit__(self, *exception):
+        self.steps.close()
+
+
+def open_and_leave(makers):
+    with ExitStack() as scopes:
+        for make in makers:
+            scopes.enter_context(make())
+        X.sin()
 
 
 class Machine(RuleBasedStateMachine):
-    """Longer programs, with both spellings. Torch's own scopes are left only in order."""
+    """Longer programs, with our scopes and torch's. Torch's own scopes are left only in order."""
+
+    device = "cpu"  # where backward runs
 
     def __init__(self):
         super().__init__()
@@ -163,6 +215,66 @@ class Machine(RuleBasedStateMachine):
     def carry_elsewhere(self):
         ms.snapshot().wrap(lambda: (ms.set_default_device("meta"), Idle().__enter__()))()
 
+    @rule(makers=INNER_SCOPES)
+    def open_mode_whose_handler_opens_scopes(self, makers):
+        mode = Around(lambda: (make() for make in makers))
+        self.model.enter(mode, mode)
+
+    @rule()
+    def call(self):
+        assert torch.equal(X.sin(), torch.sin(X))
+
+    @rule(makers=INNER_SCOPES)
+    def open_scopes_in_a_call(self, makers):
+        inside_a_call(lambda: open_and_leave(makers))
+
+    @rule(makers=INNER_SCOPES, untidy=st.booleans())
+    def run_a_hook(self, makers, untidy):
+        def hook():
+            before = lands_on()
+            open_and_leave(makers)
+            assert (lands_on(), modes_on()) == (before, [])
+            if untidy:
+                ms.enable(Idle())
+                ms.set_default_device("meta")
+
+        inside_a_hook(hook, self.device)
+
+    @rule(reentrant=st.booleans())
+    def checkpoint(self, reentrant):
+        def function(x):
+            stacks.append((lands_on(), modes_on()))
+            return x.cos()
+
+        stacks, x = [], torch.ones((), device=self.device, requires_grad=True)
+        ms.checkpoint(function, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
+        assert stacks == stacks[:1] * 2
+
+    @rule(device=DEVICES | st.none())
+    def pause_a_generator(self, device):
+        scope = ms.device(device) if device else Idle()
+        self.model.enter(Paused(scope), device or scope)
+
+    def paused(self):
+        return [i for i, (scope, *_) in enumerate(self.model.open) if isinstance(scope, Paused)]
+
+    @precondition(paused)
+    @rule(data=st.data(), in_hook=st.booleans())
+    def collect_a_generator_in_a_call(self, data, in_hook):
+        close = self.model.open.pop(data.draw(st.sampled_from(self.paused())))[0].steps.close
+        inside_a_hook(close, self.device) if in_hook else inside_a_call(close)
+
+    @rule(point=st.integers(0, 30))
+    def interrupt_a_call(self, point):
+        interrupted(X.cos, point)
+
+    @rule(point=st.integers(0, 40))
+    def interrupt_an_entry(self, point):
+        mode = Idle()
+        interrupted(mode.__enter__, point)
+        if any(on is mode for on in modes_on()):
+            self.model.open.append((mode, mode, True))
+
     @rule()
     def look(self):
         self.model.agrees()
@@ -183,7 +295,8 @@ class Machine(RuleBasedStateMachine):
             self.model.unwind()
 
 
-def test_long_programs_keep_the_rules(installed):
+def test_long_programs_keep_the_rules(installed, ms_device):
+    Machine.device = ms_device
     Machine.TestCase.settings = settings(
         max_examples=200, stateful_step_count=40, derandomize=True, deadline=None, database=None
     )

@@ -13,7 +13,7 @@ from helpers.sample_modes import Idle, PlainScale, Scale, lands_on, modes_on, ra
 
 
 @pytest.fixture(params=["ours", "ours, torch's scope", "torch's", "imported earlier"])
-def spelling(request):
+def setter_and_scope(request):
     """A setter and a device scope."""
     if request.param.startswith("ours"):
         return ms.set_default_device, ms.device if request.param == "ours" else torch.device
@@ -22,24 +22,24 @@ def spelling(request):
     return setter, torch.device
 
 
-def test_a_bad_device_leaves_the_default(spelling):
-    set_default, _ = spelling
+def test_a_bad_device_leaves_the_default(setter_and_scope):
+    set_default, _ = setter_and_scope
     set_default("meta")
     with pytest.raises(RuntimeError, match="bad"):
         set_default("bad")
     assert lands_on() == "meta"
 
 
-def test_the_default_can_be_set_inside_a_scope(spelling):
-    set_default, scope = spelling
+def test_the_default_can_be_set_inside_a_scope(setter_and_scope):
+    set_default, scope = setter_and_scope
     set_default("cpu")
     with scope("cpu"):
         set_default("cpu")
     assert [entry.device.type for entry in raw_stack()] == ["cpu"]
 
 
-def test_a_scope_does_not_get_stuck(spelling):
-    set_default, scope = spelling
+def test_a_scope_does_not_get_stuck(setter_and_scope):
+    set_default, scope = setter_and_scope
     with scope("meta"):
         set_default("cpu")
         assert lands_on() == "meta"
@@ -48,8 +48,8 @@ def test_a_scope_does_not_get_stuck(spelling):
 
 
 @pytest.mark.parametrize("make", [Scale, PlainScale])
-def test_a_users_mode_stays(spelling, make):
-    set_default, scope = spelling
+def test_a_users_mode_stays(setter_and_scope, make):
+    set_default, scope = setter_and_scope
     with make(3):
         with scope("cpu"):
             set_default("cpu")
@@ -57,8 +57,8 @@ def test_a_users_mode_stays(spelling, make):
     assert torch.ones(1) == 1
 
 
-def test_the_pin_stays_in_slot_0(spelling):
-    set_default, _ = spelling
+def test_the_device_stays_in_slot_0(setter_and_scope):
+    set_default, _ = setter_and_scope
     set_default("cuda")
     with BaseTorchFunctionMode():
         set_default("cpu")
@@ -86,7 +86,7 @@ def test_the_setter_returns_the_old_default_not_the_scopes_device():
     assert ms.set_default_device(None) == torch.device("cpu")
 
 
-def test_the_innermost_scope_wins_in_either_spelling(either):
+def test_the_innermost_scope_wins_be_it_ours_or_torchs(either):
     with torch.device("meta"):
         with ms.device("cpu"):
             assert lands_on() == ms.get_default_device().type == "cpu"
@@ -206,3 +206,39 @@ def test_a_scopes_device_that_is_set_after_the_scope_becomes_the_default(install
     for _ in range(2):
         torch.set_default_device(device)
         assert lands_on() == "meta"
+
+
+@pytest.mark.parametrize("old", [None, "cpu", "meta"])
+@pytest.mark.parametrize("new", [None, "meta"])
+def test_torchs_setter_compiles_without_a_graph_break(installed, old, new):
+    @torch.compile(fullgraph=True, backend="eager")
+    def function(x):
+        torch.set_default_device(new)
+        return x + 1
+
+    torch.compiler.reset()
+    x = torch.ones(1)
+    for _ in range(2):
+        torch.set_default_device(old)
+        with Idle() as mode:
+            assert (function(x), lands_on(), modes_on()) == (2, new or "cpu", [mode])
+        assert len(raw_stack()) == (new is not None)
+        assert ms.set_default_device(None) == (new and torch.device(new))
+
+
+def test_torchs_setter_applies_at_once_where_the_graph_may_break(installed):
+    def function():
+        torch.set_default_device(None)
+        return torch.ones(1)
+
+    torch.compiler.reset()
+    torch.set_default_device("meta")
+    assert torch.compile(function, backend="eager")().device.type == "cpu"
+
+
+def test_torchs_setter_in_compiled_code_leaves_an_open_scope_in_force(installed):
+    torch.compiler.reset()
+    with ms.device("cpu"):
+        torch.compile(lambda: torch.set_default_device("meta"), backend="eager")()
+        assert lands_on() == "cpu"
+    assert lands_on() == "meta"

@@ -1,0 +1,153 @@
+"""Ctrl-C at every point of a call, an entry and an exit."""
+
+import itertools
+import random
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import modestack as ms
+from helpers.sample_modes import (
+    Descending,
+    Idle,
+    OwnEnter,
+    PlainScale,
+    Scale,
+    Shift,
+    Spy,
+    interrupted,
+    lands_on,
+    modes_on,
+    raw_stack,
+)
+
+X = torch.ones(2)
+
+
+@contextmanager
+def surroundings():
+    ms.set_default_device("cpu")
+    with Scale(2), ms.use(PlainScale(3)), Shift(1), Spy():
+        yield
+    ms.set_default_device(None)
+    assert raw_stack() == []
+
+
+def seen():
+    return lands_on(), [type(mode) for mode in modes_on()], torch.ones(1, device="cpu").item()
+
+
+@ms.isolated
+def steps():
+    with Idle():
+        yield
+
+
+@pytest.mark.parametrize("call", [X.cos, lambda: torch.ones(1), ms.isolated(X.cos)])
+def test_an_interrupted_call_changes_nothing(call):
+    with surroundings():
+        before = raw_stack()
+        for point in itertools.count():
+            stopped = interrupted(call, point)
+            assert raw_stack() == before, point
+            if not stopped:
+                break
+    assert point > 10
+
+
+def test_an_interrupted_descent_changes_nothing():
+    # Torch's own `handle_torch_function` can lose a mode to an interrupt, so this goes around it.
+    ms.set_default_device("cpu")
+    with Spy(), Descending():
+        before = raw_stack()
+        group = torch._C._pop_torch_function_stack()
+        for point in itertools.count():
+            stopped = interrupted(lambda: group.__torch_function__(F.softsign, (), (X,)), point)
+            if raw_stack() != before[:1]:
+                pytest.fail(f"at {point}: {raw_stack()}")
+            if not stopped:
+                break
+        torch._C._push_on_torch_function_stack(group)
+
+
+SCOPES = {
+    "device": lambda: ms.device("meta"),
+    "mode": lambda: Scale(5),
+    "use": lambda: ms.use(Scale(5), PlainScale(7)),
+    "use below": lambda: ms.use(Shift(5), PlainScale(7), below=Scale),
+    "use with own enter": lambda: ms.use(OwnEnter(), Scale(5), ms.device("meta")),
+    "suspend": lambda: ms.suspend(Scale),
+    "restore": lambda: ms.isolated(lambda: (Idle().__enter__(), ms.snapshot())[1])().restore(),
+}
+
+
+@pytest.mark.parametrize("name", SCOPES)
+@pytest.mark.parametrize("step", ["entry", "exit", "exit out of order"])
+def test_an_interrupted_scope_is_wholly_open_or_wholly_closed(name, step):
+    outcomes = set()
+    with surroundings():
+        scope, later = SCOPES[name](), ms.use()
+        closed = seen()
+        with scope:
+            opened = seen()
+        for point in itertools.count():
+            if step == "entry":
+                stopped = interrupted(scope.__enter__, point)
+            else:
+                scope.__enter__()
+                overlaps = step == "exit out of order" and name != "restore"
+                if overlaps:
+                    later.__enter__()
+                stopped = interrupted(lambda: scope.__exit__(None, None, None), point)
+                if overlaps:
+                    later.__exit__(None, None, None)
+            found = seen()
+            assert found in (opened, closed), point
+            outcomes.add(found == opened)
+            if found == opened:
+                scope.__exit__(None, None, None)
+            assert seen() == closed
+            with pytest.raises(ms.StackError, match="not open"):
+                scope.__exit__(None, None, None)
+            if not stopped:
+                break
+    assert outcomes == {True, False}
+
+
+def test_an_interrupted_generator_leaves_nothing_with_its_caller():
+    with surroundings():
+        before = seen()
+        for point in itertools.count():
+            generator = steps()
+            stopped = interrupted(generator.__next__, point)
+            assert seen() == before, point
+            generator.close()
+            if not stopped:
+                break
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends a signal")
+def test_real_signals():
+    scope, rng = ms.device("meta"), random.Random(0)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with surroundings():
+            before = seen()
+            for _ in range(400):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 3e-4))
+                    while True:
+                        X.cos()
+                        with scope:
+                            X.cos()
+                except KeyboardInterrupt:
+                    pass
+                if lands_on() == "meta":
+                    scope.__exit__(None, None, None)
+                assert seen() == before
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
