@@ -370,3 +370,29 @@ def test_each_way_to_name_the_backend():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert result.stdout.splitlines() == ["False True"] * 2 + ["True True"] * 2, result.stderr
     assert result.returncode == 0
+
+
+TWO_RANKS = """
+import sys, torch, torch.distributed as dist
+from modestack.testing import enable_sim
+
+enable_sim()
+rank, device = int(sys.argv[1]), torch.device("sim", 0)
+dist.init_process_group("simccl", sys.argv[2], rank=rank, world_size=2, device_id=device)
+if rank == 0:
+    sent, received = torch.ones(1, device=device), torch.zeros(1, device=device)
+    ops = [dist.P2POp(dist.isend, sent, 0), dist.P2POp(dist.irecv, received, 0)]
+    dist.batch_isend_irecv(ops)[0].wait()
+    print(received.item())
+    dist.all_reduce(sent)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch, "sim"), reason="it is about sim")
+def test_a_bound_group_needs_no_first_batch_and_an_exited_rank_is_named(tmp_path):
+    commands = [[sys.executable, "-c", TWO_RANKS, n, (tmp_path / "store").as_uri()] for n in "01"]
+    with subprocess.Popen(commands[1]):
+        result = subprocess.run(commands[0], capture_output=True, text=True, timeout=120)
+    assert result.stdout == "1.0\n"
+    assert "all_reduce on rank 0 needs rank 1, which has exited" in result.stderr

@@ -14,7 +14,7 @@ LIMIT = 128  # how many may be pending before the next one waits for the oldest
 PATIENCE = 3.0  # seconds for a collective, which the other ranks are surely about to join
 SHORT_PATIENCE = 0.02  # for a send or a receive, which is often posted long before its match
 GRACE = 1.0  # seconds for which an exception is held back
-_POLLED = 8  # how many of the oldest each new collective asks about
+_POLLED = 2  # how many of the oldest each new collective asks about: enough to catch up
 
 _given_up: list[Collective] = []  # each doubles the limit until it has ended
 

@@ -1,4 +1,4 @@
-"""The memory that a tensor covers, and finding the tensors that share any of it."""
+"""The memory that a tensor covers, and which tensors share any of it."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -108,7 +108,7 @@ def regions(tensors: Iterable[Tensor], whole_storage: bool = False) -> list[Regi
     for tensor in tensors:
         inner = inner_tensors(tensor)
         found += regions(inner, whole_storage)
-        if tensor.layout is not torch.strided:  # a sparse result replaces the parts
+        if tensor.layout is not torch.strided:  # A sparse result replaces the parts.
             found.append(_span(("tensor", identity(tensor)), 0, 1))
         elif not inner:
             found.append(_strided(tensor, whole_storage))
@@ -131,7 +131,7 @@ def _strided(tensor: Tensor, whole_storage: bool) -> Region:
     size = tensor.element_size()
     dims = [(1, size - 1)]
     for stride, length in sorted(zip(strides, shape, strict=True)):
-        if dims[-1][0] * (dims[-1][1] + 1) == stride * size:  # it carries on from the last one
+        if dims[-1][0] * (dims[-1][1] + 1) == stride * size:  # It carries on from the last.
             dims[-1] = dims[-1][0], (dims[-1][1] + 1) * length - 1
         elif stride and length > 1:
             dims.append((stride * size, length - 1))

@@ -48,8 +48,9 @@ def start(
     if is_async:
         make_room()
     # Gloo and NCCL take an address and a count. Given strides, they raise or use the wrong memory.
-    with no_torch_function(), torch.no_grad():
-        copies = {id(t): t.contiguous() for t in (*reads, *writes) if _is_strided(t)}
+    with no_torch_function():
+        strided = [tensor for tensor in (*reads, *writes) if _is_strided(tensor)]
+    copies = _contiguous_copies(strided) if strided else {}
     if copies:
         given, named = replaced((args, kwargs), lambda t: copies.get(id(t), t))
         result = op.op(*given, **named)
@@ -74,10 +75,10 @@ def start(
             copy_back = []
         else:
             collective.wait()
-    with no_torch_function(), torch.no_grad():
-        for target, source in copy_back:
-            target.copy_(source)
     if copies:
+        with no_torch_function(), torch.no_grad():
+            for target, source in copy_back:
+                target.copy_(source)
         retarget_traced_call(op.op, run_on_contiguous_copies)
     return (args[0] if copies else result[0], boxed) if isinstance(result, tuple) else boxed
 
@@ -95,6 +96,11 @@ def _is_strided(tensor: Tensor) -> bool:
     """A subclass is left to copy its own inner tensor, as `CommTensor` does."""
     dense = tensor.layout is torch.strided and not tensor.is_nested
     return dense and not tensor.is_contiguous() and not inner_tensors(tensor)
+
+
+def _contiguous_copies(tensors: list[Tensor]) -> dict[int, Tensor]:
+    with no_torch_function(), torch.no_grad():
+        return {id(tensor): tensor.contiguous() for tensor in tensors}
 
 
 def _aliased(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:

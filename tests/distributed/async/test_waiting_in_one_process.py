@@ -62,8 +62,8 @@ def test_the_index_finds_exactly_the_regions_that_overlap():
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
-def test_comm_tensor_keeps_requires_grad_and_passes_gradients_on(grad_mode):
-    t = torch.ones(3, requires_grad=True)
+def test_comm_tensor_keeps_requires_grad_and_passes_gradients_on(grad_mode, ms_device):
+    t = torch.ones(3, device=ms_device, requires_grad=True)
     with grad_mode():
         wrapped = CommTensor(t)
     assert wrapped.requires_grad and not CommTensor(t.detach()).requires_grad
@@ -71,8 +71,8 @@ def test_comm_tensor_keeps_requires_grad_and_passes_gradients_on(grad_mode):
     assert t.grad.tolist() == [0, 2, 2]
 
 
-def test_autograd_sees_a_write_through_a_comm_tensor():
-    leaf = torch.ones(3, requires_grad=True)
+def test_autograd_sees_a_write_through_a_comm_tensor(ms_device):
+    leaf = torch.ones(3, device=ms_device, requires_grad=True)
     t = leaf * 1
     square = t * t
     CommTensor(t).mul_(3)
@@ -83,7 +83,7 @@ def test_autograd_sees_a_write_through_a_comm_tensor():
 
 
 def assign_data(t):
-    t.data = torch.ones(5)
+    t.data = torch.ones(5, device=t.device)
     return t + 1
 
 
@@ -92,19 +92,19 @@ def assign_data(t):
     [
         lambda t: t.t_().contiguous(),
         lambda t: t.unsqueeze_(0) + 1,
-        lambda t: torch.ones(3, out=t.resize_(0)) * 2,
+        lambda t: torch.ones(3, out=t.resize_(0), device=t.device) * 2,
         lambda t: t.add_(1)[1],
         lambda t: torch.view_as_complex(t).conj().imag * 1,
         lambda t: t.view(torch.int32) + 0,
         lambda t: t[:0].sum(),
-        lambda t: t.apply_(lambda value: value + 1) * 1,
+        lambda t: t.apply_(lambda value: value + 1) * 1 if t.is_cpu else t.cpu(),
         copy.deepcopy,
         assign_data,
     ],
 )
-def test_comm_tensor_computes_as_its_tensor_does(function):
-    expected = function(torch.arange(6.0).view(3, 2))
-    result = function(CommTensor(torch.arange(6.0).view(3, 2)))
+def test_comm_tensor_computes_as_its_tensor_does(function, ms_device):
+    expected = function(torch.arange(6.0, device=ms_device).view(3, 2))
+    result = function(CommTensor(torch.arange(6.0, device=ms_device).view(3, 2)))
     assert (result.shape, result.tolist()) == (expected.shape, expected.tolist())
 
 
@@ -129,14 +129,14 @@ def test_leaving_auto_wait_removes_no_other_dispatch_mode():
         block.__exit__(None, None, None)
 
 
-def test_other_modes_and_the_default_device_are_as_they_were_in_backward():
+def test_other_modes_and_the_default_device_are_as_they_were_in_backward(ms_device):
     class Seen(ms.Mode):
         def fallback(self, call):
             calls.append(call.func)
             return call.proceed()
 
     calls, devices = [], []
-    x = torch.ones(1, requires_grad=True)
+    x = torch.ones(1, device=ms_device, requires_grad=True)
     x.register_hook(lambda _: devices.append(torch.empty(1).device.type))
     with ms.device("meta"), Seen(), auto_wait():
         x.backward()
