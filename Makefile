@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 # The simulated accelerator takes over torch.accelerator for good, so it gets its own process.
 SIM := --modestack-device=sim
+# torchvision needs the torch that it was built with, so it gets its own environment.
+VISION := .venv-vision
 BENCHMARKS := dispatch growth fingerprint overlap sharded decoding building
 
 .PHONY: demo test test-full coverage lint bench
@@ -20,9 +22,10 @@ test: lint
 	$(PYTEST)
 	$(PYTEST) $(SIM) -m "on_device and not slow and not slow_on_sim"
 
-test-full: test
+test-full: test $(VISION)/tools
 	$(PYTEST) -m slow
 	$(PYTEST) $(SIM) -m "on_device and (slow or slow_on_sim)"
+	$(VISION)/bin/python -m pytest -q $(SIM) -m slow -k torchvision tests/downstream
 
 coverage: $(VENV)/tools
 	$(BIN)/coverage erase
@@ -86,4 +89,9 @@ $(VENV)/package: pyproject.toml
 
 $(VENV)/tools: $(VENV)/package
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
+	touch $@
+
+$(VISION)/tools:
+	python3 -m venv $(VISION)
+	$(VISION)/bin/python -m pip install -q torch==2.14.1 torchvision==0.29.1 pytest pytest-timeout
 	touch $@
