@@ -75,6 +75,14 @@ def may_trace(handler: HandlerName) -> bool:
     return True
 
 
+def _stays_on(cls: Any) -> bool:
+    """A mode with its own `__torch_function__` stays out of a body, as torch has it.
+
+    `with torch.device` does not, because it must still win over our default.
+    """
+    return is_ours(cls.__torch_function__) or issubclass(cls, DeviceContext)
+
+
 @contextmanager
 def _noting_operator(tracer: Any, function: Any) -> Iterator[None]:
     """Notes the layers that are on when a higher-order operator meets the first mode."""
@@ -86,10 +94,8 @@ def _noting_operator(tracer: Any, function: Any) -> Iterator[None]:
     ):
         yield
         return
-    # Other people's modes stay out, as torch has it. `with torch.device` must still beat a default.
     stack = tracer.symbolic_torch_function_state.mode_stack
-    classes = [(entry, entry.python_type()) for entry in stack]
-    layers = [entry for entry, cls in classes if is_ours(cls) or issubclass(cls, DeviceContext)]
+    layers = [entry for entry in stack if _stays_on(entry.python_type())]
     if function.value.name() == "invoke_subgraph":
         layers = []  # Dynamo reuses this body for later calls, whatever the stack is then
     operators.append(_Operator(function.value, layers))

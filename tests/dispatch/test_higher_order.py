@@ -216,3 +216,14 @@ def test_a_fault_in_a_body_is_not_cured_by_leaving_a_mode_out():
     x = sample("cpu")
     with DefaultDtype(torch.float64), pytest.raises(Exception, match=r"dtype|Double"):
         with_cond(lambda t: F.linear(t, torch.ones(16, 16)), x)
+
+
+def test_a_mode_with_its_own_torch_function_sees_only_the_operator():
+    class Own(ms.Mode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return -args[0] if func is torch.Tensor.sin else func(*args, **(kwargs or {}))
+
+    x = sample("cpu")
+    with Own():
+        result = with_cond(sine, x)
+    assert_near(result, x.sin())
