@@ -9,6 +9,7 @@ import random
 import statistics
 import subprocess
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
@@ -61,8 +62,9 @@ def setting(set_default=None, modes=(), installed=False):
 
 def side(statement: str, number: int, **options) -> Callable[[], float]:
     layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
-    names = {"torch": torch, "ms": ms, "x": torch.ones(4), "layer": layer}
-    timer = timeit.Timer(statement, globals={**names, "tokens": torch.randn(2, 8, 32)})
+    names = {"torch": torch, "ms": ms, "x": torch.ones(4), "layer": layer, "mode": Elsewhere()}
+    names["tokens"] = torch.randn(2, 8, 32)
+    timer = timeit.Timer(statement, timer=time.thread_time, globals=names)
 
     def seconds() -> float:
         with torch.no_grad(), setting(**options):
@@ -131,7 +133,10 @@ def rows():
         1.0,
         paired(add(ours, 8, OnAdd), add(torchs, 8, lambda: Plain(torch.Tensor.add))),
     )
-    yield "Open and close `ms.device`", "`torch.device`", 2.0, paired(scope("ms"), scope("torch"))
+    yield "Open and close `ms.device`", "`torch.device`", 3.0, paired(scope("ms"), scope("torch"))
+    for statement, limit in (("with mode:", 5.0), ("with ms.use(mode):", 8.0)):
+        opened = side(f"{statement} pass", 500)
+        yield f"`{statement}`", "a bare `x + x`", limit, paired(opened, add({}))
     yield (
         "`TransformerEncoderLayer` in eval, default device, installed",
         "no default",

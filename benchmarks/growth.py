@@ -105,9 +105,7 @@ ROWS = [
 
 def main():
     torch.set_num_threads(1)
-    print(
-        "| What grows | Sizes | Step | µs a step | Largest over smallest |\n|---|---|---|---|---|"
-    )
+    print("| What grows | Sizes | Step | µs a step | Last over first |\n|---|---|---|---|---|")
     for name, step, base, measure in ROWS:
         sizes = [base * scale for scale in SCALES]
         times = [min(measure(size) for _ in range(REPEATS)) for size in sizes]

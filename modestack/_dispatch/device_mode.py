@@ -58,11 +58,14 @@ class DeviceMode(DeviceContext):
     ) -> Any:
         if is_dynamo_compiling():
             return apply_device_traced(self, func, args, kwargs or {})
+        device = None
         try:
-            unwanted = func not in WATCHED
+            if func in WATCHED:
+                innermost = getattr(self, "innermost", None)
+                device = device_of(self) if innermost and innermost.closed else self.device
         except TypeError:  # `handle_torch_function` accepts an unhashable function.
-            unwanted = True
-        if unwanted or (device := device_of(self)) is None:
+            pass
+        if device is None:
             try:
                 return func(*args, **kwargs) if kwargs else func(*args)
             except Exception as error:
@@ -92,7 +95,7 @@ def device_of(context: DeviceContext) -> torch.device | None:
     A scope can end while torch holds its entry, which torch then puts back as it was.
     """
     innermost = getattr(context, "innermost", None)  # After `install()` it may be torch's own.
-    if innermost is None or is_dynamo_compiling() or not innermost.closed:
+    if is_dynamo_compiling() or innermost is None or not innermost.closed:
         return context.device
     assert isinstance(context, DeviceMode)
     device = next((r.device for r in reversed(context.records) if not r.closed), None)

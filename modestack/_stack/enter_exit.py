@@ -14,7 +14,13 @@ from modestack._records import ExternalMode, Restoration, StackRecord
 from modestack._stack.state import PinnedDevice, State, with_default
 from modestack._stack.sync import commit, entries_are_held, next_serial, read
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
-from modestack._torch.function_modes import in_backward, in_handler, pop, set_current_device
+from modestack._torch.function_modes import (
+    in_backward,
+    in_handler,
+    pop,
+    set_current_device,
+    storage,
+)
 
 _CAUSES = (
     "Other code popped or moved entries of torch's mode stack: look for a plain `with mode:` or "
@@ -50,13 +56,14 @@ def open_scope(
     place: Callable[[State, tuple[StackRecord, ...]], State] = State.with_opened,
 ) -> None:
     """Adds the records of one scope, on top unless `place` puts them elsewhere."""
-    state = read()
+    stored = storage()
+    state = read(stored)
     if before_opening is not None:
         before_opening(state)
     serial = next_serial()  # This comes after `read`, which numbers what is missing already.
     for record in records:
         record.serial = serial
-    commit(place(state, records))
+    commit(place(state, records), stored)
 
 
 def leave(owner: object, error: BaseException | None) -> tuple[Sequence[StackRecord], str | None]:
@@ -64,11 +71,12 @@ def leave(owner: object, error: BaseException | None) -> tuple[Sequence[StackRec
 
     Returns the records that it removed, and any message for `report`.
     """
-    state = read()
+    stored = storage()
+    state = read(stored)
     scope: Sequence[StackRecord] = state.opened
     error_message = None
     if state.before is not None and scope[0].owner is owner and not state.missing:
-        commit(state.before)
+        commit(state.before, stored)
     else:
         state, scope, error_message = _check_exit(state, owner, error)
         if scope:

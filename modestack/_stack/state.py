@@ -76,7 +76,7 @@ class MaskedDeviceContext(TorchFunctionMode):
     It does nothing while `masked_by`, an `ms.device` scope that was opened later, is open.
     """
 
-    def __init__(self, scope: DeviceContext, masked_by: DeviceScope | None) -> None:
+    def __init__(self, scope: DeviceContext, masked_by: DeviceRecord | None) -> None:
         self.scope = scope
         self.masked_by = masked_by
 
@@ -102,7 +102,7 @@ class MaskedDeviceContext(TorchFunctionMode):
         return under_compile.call(func, args, kwargs or {})
 
 
-def _masked(stack: list[TorchFunctionMode], by: DeviceScope | None) -> list[TorchFunctionMode]:
+def _masked(stack: list[TorchFunctionMode], by: DeviceRecord | None) -> list[TorchFunctionMode]:
     return [
         MaskedDeviceContext(entry, by)
         if isinstance(entry, DeviceContext) and not isinstance(entry, PinnedDevice)
@@ -157,7 +157,7 @@ class State:
         )
         missing = {record: missing[record] for record in kept if record in missing}
         off = hidden(kept).union(missing)
-        stack = _stacked([], [record for record in kept if record not in off] if off else kept)
+        stack = _stacked([record for record in kept if record not in off] if off else kept)
         # An entry that has not changed is kept, with the handlers that it has looked up.
         old = {e.records: e for e in self.stack if isinstance(e, PinnedDevice | ModeGroup)}
         stack = [old.get(e.records, e) if type(e) in _SHARED else e for e in stack]  # type: ignore[attr-defined]
@@ -169,11 +169,17 @@ class State:
 
     def with_opened(self, opened: tuple[StackRecord, ...]) -> "State":
         """The state that has a new scope on top."""
-        records = self.records + opened
-        if type(opened[0]) in _SUSPENSIONS:
-            stack = self.with_records(records).stack
-        else:
-            stack = _stacked(self.stack, opened)
+        records, stack = self.records + opened, self.stack
+        for record in opened:
+            if type(record) is DeviceScope:
+                stack = _with_devices(stack, (record,))
+            elif type(record) is GroupedMode:
+                stack = _with_group(stack, (record,))
+            elif type(record) is StandaloneMode:
+                stack = [*stack, record.mode]
+            elif isinstance(record, Suspension):
+                stack = self.with_records(records).stack
+                break
         context = stack[0] if stack and type(stack[0]) is PinnedDevice else self.held
         before = None if self.corruption else self
         return State(records, stack, self.missing, self.held, context, opened, before, None)
@@ -181,48 +187,42 @@ class State:
 
 EMPTY = State((), [], {}, None, None)
 _SHARED = (PinnedDevice, ModeGroup)
-_SUSPENSIONS = (Suspension, Restoration)
 
 
-def _stacked(
-    stack: list[TorchFunctionMode], records: Iterable[StackRecord]
-) -> list[TorchFunctionMode]:
-    """`stack`, with the entries for `records` added."""
-    stack = [*stack]
-    devices: list[DeviceRecord] = []
+def _stacked(records: Sequence[StackRecord]) -> list[TorchFunctionMode]:
+    """The entries for `records`."""
+    devices = tuple([record for record in records if isinstance(record, DeviceRecord)])
+    # The device goes on where the innermost scope did, and so masks the `with torch.device` below.
+    innermost = devices[-1] if devices else None
+    stack: list[TorchFunctionMode] = []
     group: list[GroupedMode] = []
-    last_scope, beneath_it = None, 0
     for record in records:
         if type(record) is GroupedMode:
             group.append(record)
-        elif type(record) is DeviceScope:
-            devices.append(record)
-            last_scope, beneath_it = record, len(stack)
-        elif type(record) is DefaultDevice:
-            devices.append(record)
+        elif record is innermost:
+            stack = _with_devices(stack, devices)
         elif isinstance(record, StandaloneMode):
-            if group:
-                _add_group(stack, group)
-                group = []
-            stack.append(record.mode)
-    if group:
-        _add_group(stack, group)
-    if devices:
-        if stack and type(pinned := stack[0]) is PinnedDevice:
-            devices[:0] = pinned.records
-            del stack[0]
-            beneath_it -= 1
-        if beneath_it > 0:
-            stack[:beneath_it] = _masked(stack[:beneath_it], last_scope)
-        return [PinnedDevice((*devices,)), *stack]
-    return stack
+            stack += [ModeGroup(group, None), record.mode] if group else [record.mode]
+            group = []
+    return _with_group(stack, group) if group else stack
 
 
-def _add_group(stack: list[TorchFunctionMode], records: list[GroupedMode]) -> None:
+def _with_devices(
+    stack: list[TorchFunctionMode], records: tuple[DeviceRecord, ...]
+) -> list[TorchFunctionMode]:
+    if stack and type(pinned := stack[0]) is PinnedDevice:
+        stack, records = stack[1:], pinned.records + records
+    if not stack:
+        return [PinnedDevice(records)]
+    return [PinnedDevice(records), *_masked(stack, records[-1])]
+
+
+def _with_group(
+    stack: list[TorchFunctionMode], records: Sequence[GroupedMode]
+) -> list[TorchFunctionMode]:
     if stack and type(top := stack[-1]) is ModeGroup:
-        stack[-1] = ModeGroup(records, top)
-    else:
-        stack.append(ModeGroup(records, None))
+        return [*stack[:-1], ModeGroup(records, top)]
+    return [*stack, ModeGroup(records, None)]
 
 
 class _Selection:

@@ -7,9 +7,10 @@ matches the stack entry for entry. `read` stores nothing.
 """
 
 import dataclasses
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import chain, count
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -32,20 +33,25 @@ from modestack._stack.state import (
 )
 from modestack._torch.function_modes import (
     DeviceContext,
+    StoredState,
     depth,
     entries,
     entry_at,
+    exhaust,
     in_backward,
     in_handler,
+    pop_all,
+    push,
     storage,
-    store,
 )
 
-next_serial = itertools.count(1).__next__
+_Storage = dict[str, Any]  # A caller that has this at hand may pass it, to save looking it up.
+
+next_serial = count(1).__next__
 
 
-def read() -> State:
-    stored = storage()
+def read(stored: _Storage | None = None) -> State:
+    stored = stored or storage()
     state: State = stored.get("modestack_state") or EMPTY
     context = stored.get("device_context")
     # Comparing lists would call the modes' own `__eq__`.
@@ -61,15 +67,22 @@ def read() -> State:
     return state if matches else _reconcile(state, context)
 
 
-def commit(state: State) -> None:
+def commit(state: State, stored: _Storage | None = None) -> None:
     """Makes `state` the thread's. If this is interrupted, it has done so wholly or not at all."""
+    stored = stored or storage()
     records = state.records
+    kept: StoredState = state
     if state.missing:
         _weaken_missing(state)
     if records and type(records[-1]) is ExternalMode:
-        store(state.stack, state.context, _without_top_externals(state))
-    else:
-        store(state.stack, state.context, state)
+        kept = _without_top_externals(state)
+    steps = chain(pop_all, map(push, state.stack)) if state.stack else pop_all
+    # Freeing the old state could run a mode's `__del__`, so that waits until we return.
+    _ = stored.get("modestack_state")
+    # No signal handler can run from here until the stack has been written.
+    stored["modestack_state"] = kept
+    stored["device_context"] = state.context
+    exhaust(steps)
     for record in records:
         # The garbage collector may have closed a generator's scope since `state` was read.
         if record.closed and record not in state.missing:

@@ -46,11 +46,11 @@ _HOLD_ENTRIES = frozenset({"__torch_function__", "handle_torch_function", "call_
 pops: Iterator[TorchFunctionMode] = starmap(pop, repeat(()))
 """`for top in pops:` is `top = pop()`, with no moment at which an interrupt would lose `top`."""
 
-# Running through `_pop_all` empties the stack. It takes from `pops` unless the depth is 0, and then
+# Running through `pop_all` empties the stack. It takes from `pops` unless the depth is 0, and then
 # from an empty iterator. That stops `map`, which unlike other iterators can start again.
 _sources: dict[int, Iterator[TorchFunctionMode]] = {0: iter(())}
-_pop_all = map(next, map(_sources.get, starmap(depth, repeat(())), repeat(pops)))
-_exhaust = deque[object](maxlen=0).extend
+pop_all = map(next, map(_sources.get, starmap(depth, repeat(())), repeat(pops)))
+exhaust = deque[object](maxlen=0).extend
 
 
 def entries() -> list[TorchFunctionMode]:
@@ -64,7 +64,7 @@ def entries() -> list[TorchFunctionMode]:
 def replace(new: Sequence[TorchFunctionMode]) -> None:
     """Makes `new` the stack, in one step that nothing can interrupt."""
     if not is_dynamo_compiling():
-        _exhaust(chain(_pop_all, map(push, new)))
+        exhaust(chain(pop_all, map(push, new)))
         return
     for _ in range(depth()):
         pop()
@@ -158,10 +158,9 @@ def storage() -> dict[str, Any]:
     Torch's `_stash_obj_in_tls` would do that for us, but 2.11 cannot remove what it stores, and a
     thread that ends with something stored can abort the process.
     """
-    task = _current_graph_task_id()
-    if task == -1:
+    if _current_graph_task_id() == -1:
         return _GLOBAL_DEVICE_CONTEXT.__dict__
-    key = task, threading.get_ident()
+    key = _current_graph_task_id(), threading.get_ident()
     found = _backward_storage.get(key)
     if found is None:
         found = _backward_storage[key] = _BackwardStorage()
@@ -188,22 +187,9 @@ class Record(Protocol):
     def describe(self) -> str: ...
 
 
-class State(Protocol):
+class StoredState(Protocol):
     @property
     def records(self) -> Sequence[Record]: ...
-
-
-def store(
-    stack: Sequence[TorchFunctionMode], context: DeviceContext | None, state: State | None
-) -> None:
-    """Sets the stack and what describes it, in one step that nothing can interrupt."""
-    stored = storage()
-    steps = chain(_pop_all, map(push, stack)) if stack else _pop_all
-    # Freeing the old state could run a mode's `__del__`, so that waits until we return.
-    _ = stored.get("modestack_state")
-    stored["modestack_state"] = state
-    stored["device_context"] = context
-    _exhaust(steps)
 
 
 class ThreadState(NamedTuple):
@@ -212,17 +198,18 @@ class ThreadState(NamedTuple):
     stack: list[TorchFunctionMode]
     context: DeviceContext | None
     current_device: torch.device | None
-    state: State | None
+    state: StoredState | None
     records: list[Record]
 
     @classmethod
     def now(cls) -> "ThreadState":
-        state: State | None = thread_state()
+        state: StoredState | None = thread_state()
         records = [record for record in state.records if not record.closed] if state else []
         return cls(entries(), global_device_context(), _device.CURRENT_DEVICE, state, records)
 
     def reinstate(self) -> None:
         for record in self.records:
             record.closed = False
-        store(self.stack, self.context, self.state)
+        replace(self.stack)
+        storage().update(modestack_state=self.state, device_context=self.context)
         set_current_device(self.current_device)
