@@ -104,10 +104,11 @@ def _span(space: Hashable, first: int, size: int) -> Region:
 
 def regions(tensors: Iterable[Tensor], whole_storage: bool = False) -> list[Region]:
     """What the tensors cover. Call it with torch functions off, or modes will see it asking."""
-    found = []
+    found: list[Region] = []
     for tensor in tensors:
         inner = inner_tensors(tensor)
-        found += regions(inner, whole_storage)
+        if inner:
+            found += regions(inner, whole_storage)
         if tensor.layout is not torch.strided:  # A sparse result replaces the parts.
             found.append(_span(("tensor", identity(tensor)), 0, 1))
         elif not inner:
@@ -129,12 +130,14 @@ def _strided(tensor: Tensor, whole_storage: bool) -> Region:
     if 0 in shape:
         return _span(space, 0, 0)
     size = tensor.element_size()
+    first = start + int(offset) * size
+    if tensor.is_contiguous():
+        return _span(space, first, tensor.numel() * size)
     dims = [(1, size - 1)]
     for stride, length in sorted(zip(strides, shape, strict=True)):
         if dims[-1][0] * (dims[-1][1] + 1) == stride * size:  # It carries on from the last.
             dims[-1] = dims[-1][0], (dims[-1][1] + 1) * length - 1
         elif stride and length > 1:
             dims.append((stride * size, length - 1))
-    first = start + int(offset) * size
     last = first + sum(stride * steps for stride, steps in dims)
     return Region(space, first, last, tuple(dims), gcd(*(stride for stride, _ in dims[1:])))
