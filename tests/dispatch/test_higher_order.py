@@ -227,3 +227,27 @@ def test_a_mode_with_its_own_torch_function_sees_only_the_operator():
     with Own():
         result = with_cond(sine, x)
     assert_near(result, x.sin())
+
+
+@pytest.mark.ranks(2)
+def test_an_operator_runs_on_a_mesh_and_waits_for_its_operands(ms_mesh):
+    device = ms_mesh.device_type
+    x, scale = sample(device), torch.ones((), device=device)
+    names = ["cond", "flex_attention"] if device in ("cpu", "cuda") else ["cond"]
+    for name in names:
+        run, meaning = OPERATORS[name]
+        with ms.distributed.on_mesh(ms_mesh), ms.distributed.auto_wait():
+            with Replace({torch.sin: torch.cos}):
+                torch.distributed.all_reduce(scale.fill_(1), async_op=True)
+                result = run(lambda t: (t * scale).sin(), x)
+        assert_near(result, meaning(lambda t: (t * 2).cos(), x))
+
+
+@pytest.mark.ranks(2)
+def test_random_numbers_in_a_body_agree_across_the_mesh(ms_mesh):
+    torch.manual_seed(torch.distributed.get_rank())
+    with ms.distributed.on_mesh(ms_mesh):
+        drawn = with_cond(torch.rand_like, sample(ms_mesh.device_type))
+    first = drawn.clone()
+    torch.distributed.broadcast(first, 0)
+    assert torch.equal(drawn, first)

@@ -26,7 +26,7 @@ from modestack._torch.dispatch_modes import (
     pop_dispatch_mode,
     push_dispatch_mode,
 )
-from modestack._torch.dynamo import compiler_disable
+from modestack._torch.dynamo import compiler_disable, is_higher_order
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
 from modestack._torch.sharding_prop import become, placed
 from modestack._torch.trees import leaves, replaced
@@ -72,6 +72,8 @@ class _WouldGather(Exception):
 class FallbackMode(TorchDispatchMode):
     """`mesh` is the one over which regular random numbers agree. DTensors bring their own."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, mesh: DeviceMesh, strict: bool, attempting: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
@@ -87,6 +89,9 @@ class FallbackMode(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if is_higher_order(func):  # Its body runs out of our sight, and may draw.
+            with common_stream(self.mesh, (), torch.device(self.mesh.device_type), None):
+                return func(*args, **(kwargs or {}))
         op, kwargs = operators.describe(func), kwargs or {}
         distributed = leaves((args, kwargs), DTensor) if types else []
         if not distributed:
