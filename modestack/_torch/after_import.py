@@ -1,4 +1,4 @@
-"""Waiting for one of torch's modules to be imported, because importing Dynamo takes a second."""
+"""Waiting for a module to be imported, because importing Dynamo, for one, takes a second."""
 
 import importlib
 import sys

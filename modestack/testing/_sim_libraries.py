@@ -2,15 +2,12 @@
 
 import functools
 import os
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any, Self
 
 import torch
 
 from modestack._torch import sim
+from modestack._torch.after_import import after_import
 
 
 class _MovesTensors:
@@ -67,37 +64,10 @@ def _patch_training_arguments(module: Any) -> None:
     module.TrainingArguments.device = property(device, doc=original.__doc__)
 
 
-_PATCHES: dict[str, Callable[[ModuleType], None]] = {
-    "safetensors": _patch_safe_open,
-    "safetensors.torch": _patch_safe_open,
-    "transformers.training_args": _patch_training_arguments,
-}
-
-
-class _PatchOnImport:
-    """A finder for `sys.meta_path`. Importing transformers in advance would take seconds."""
-
-    @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in _PATCHES else None
-        if spec is None or spec.origin is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            _PATCHES[name](module)
-
-        loader.exec_module = execute_and_patch
-        return spec
-
-
 def patch_libraries() -> None:
     # `from_pretrained` looks for prebuilt kernels, and raises for a device that it does not know.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    for name in _PATCHES.keys() & sys.modules.keys():
-        _PATCHES[name](sys.modules[name])
-    sys.meta_path.insert(0, _PatchOnImport)
+    # Importing transformers in advance would take seconds.
+    after_import("safetensors", _patch_safe_open)
+    after_import("safetensors.torch", _patch_safe_open)
+    after_import("transformers.training_args", _patch_training_arguments)

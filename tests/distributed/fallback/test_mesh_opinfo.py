@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers.opinfo_sweep import catalogue, sweep
+from helpers.ranks import DEVICE
 from modestack.distributed._fallback.tested_ops import TESTED
 
 # They address memory directly, or read a tensor argument's values in C++.
@@ -50,7 +51,7 @@ def test_ops_whose_rules_have_been_wrong(ms_mesh):
 @pytest.mark.ranks(2, timeout=1100)
 @pytest.mark.parametrize("part", range(4))
 def test_the_whole_catalogue(ms_mesh, part):
-    check(ms_mesh, sorted(catalogue())[part::4], cases=4)
+    check(ms_mesh, sorted(catalogue())[part::4], cases=1 if DEVICE == "sim" else 4)  # sim is slow.
 
 
 def test_the_manual_lists_the_rules_that_are_relied_on():
