@@ -1,5 +1,6 @@
 """One record for each thing that is on: what it is, who will turn it off, and where it began."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -10,6 +11,11 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from modestack._callsite import Site
+
+
+@functools.cache
+def _field_names(cls: Any) -> list[str]:
+    return [each.name for each in fields(cls)]
 
 
 class _WeaklyReferable:
@@ -46,7 +52,7 @@ class StackRecord(_WeaklyReferable):
     def copy(self, **changes: object) -> Self:
         """An open record like this one."""
         new = object.__new__(type(self))
-        for name in (each.name for each in fields(self)):
+        for name in _field_names(type(self)):
             setattr(new, name, changes[name] if name in changes else getattr(self, name))
         new.closed = False
         return new

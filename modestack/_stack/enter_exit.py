@@ -102,7 +102,8 @@ def _check_exit(
 ) -> tuple[State, Sequence[StackRecord], str | None]:
     """Returns the state once repaired, the scope that `owner` may remove, and what to report."""
     for record in state.missing:
-        record.strengthen()
+        if record.weak and "owner" in record.weak and record.weak["owner"]() is owner:
+            record.strengthen()
     scope = state.scope_of(owner)
     # The garbage collector closes a generator at any moment, on any thread.
     collected = isinstance(error or sys.exception(), GeneratorExit)
@@ -116,11 +117,10 @@ def _check_exit(
     if not state.missing and state.corruption is None:
         return state, scope, None
 
-    lost = [
-        record
-        for record, since in state.missing.items()
-        if since > scope[0].serial and type(record) is not ExternalMode and not record.closed
-    ]
+    newly_missing = [record for record, since in state.missing.items() if since > scope[0].serial]
+    for record in newly_missing:
+        record.strengthen()
+    lost = [r for r in newly_missing if type(r) is not ExternalMode and not r.closed]
     if collected or in_backward() or in_handler():
         # Torch will put back what it holds. Our entries then ignore a closed record, but someone
         # else's mode cannot. So a layer may be left here only if there will be no other chance.

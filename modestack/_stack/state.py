@@ -67,22 +67,22 @@ class PinnedDevice(DeviceMode):
         # This is torch's setter. Next it takes every DeviceContext off the stack, after which the
         # end of a `with torch.device` block would pop someone else's mode. So disguise those.
         set_default(None, None)
-        replace(_masked(entries(), None))
+        replace([_masked(entry, ()) for entry in entries()])
 
 
 class MaskedDeviceContext(TorchFunctionMode):
     """Keeps the slot of a `with torch.device` scope, whose exit pops whatever is on top.
 
-    It does nothing while `masked_by`, an `ms.device` scope that was opened later, is open.
+    It does nothing while any of `masked_by`, the `ms.device` scopes opened after it, is open.
     """
 
-    def __init__(self, scope: DeviceContext, masked_by: DeviceRecord | None) -> None:
+    def __init__(self, scope: DeviceContext, masked_by: tuple[DeviceRecord, ...]) -> None:
         self.scope = scope
         self.masked_by = masked_by
 
     @property
     def applies(self) -> bool:
-        return self.masked_by is None or self.masked_by.closed
+        return all(record.closed for record in self.masked_by)
 
     @override
     def __repr__(self) -> str:
@@ -102,13 +102,12 @@ class MaskedDeviceContext(TorchFunctionMode):
         return under_compile.call(func, args, kwargs or {})
 
 
-def _masked(stack: list[TorchFunctionMode], by: DeviceRecord | None) -> list[TorchFunctionMode]:
-    return [
-        MaskedDeviceContext(entry, by)
-        if isinstance(entry, DeviceContext) and not isinstance(entry, PinnedDevice)
-        else entry
-        for entry in stack
-    ]
+def _masked(entry: TorchFunctionMode, by: tuple[DeviceRecord, ...]) -> TorchFunctionMode:
+    if isinstance(entry, MaskedDeviceContext):
+        return MaskedDeviceContext(entry.scope, entry.masked_by + by)
+    if isinstance(entry, DeviceContext) and not isinstance(entry, PinnedDevice):
+        return MaskedDeviceContext(entry, by)
+    return entry
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -172,7 +171,7 @@ class State:
         records, stack = self.records + opened, self.stack
         for record in opened:
             if type(record) is DeviceScope:
-                stack = _with_devices(stack, (record,))
+                stack = _with_device(stack, record) if stack else [PinnedDevice((record,))]
             elif type(record) is GroupedMode:
                 stack = _with_group(stack, (record,))
             elif type(record) is StandaloneMode:
@@ -192,29 +191,29 @@ _SHARED = (PinnedDevice, ModeGroup)
 def _stacked(records: Sequence[StackRecord]) -> list[TorchFunctionMode]:
     """The entries for `records`."""
     devices = tuple([record for record in records if isinstance(record, DeviceRecord)])
-    # The device goes on where the innermost scope did, and so masks the `with torch.device` below.
-    innermost = devices[-1] if devices else None
-    stack: list[TorchFunctionMode] = []
+    stack: list[TorchFunctionMode] = [PinnedDevice(devices)] if devices else []
     group: list[GroupedMode] = []
+    passed = 0
     for record in records:
         if type(record) is GroupedMode:
             group.append(record)
-        elif record is innermost:
-            stack = _with_devices(stack, devices)
         elif isinstance(record, StandaloneMode):
-            stack += [ModeGroup(group, None), record.mode] if group else [record.mode]
+            mode = record.mode
+            if passed < len(devices) and isinstance(mode, DeviceContext):
+                mode = _masked(mode, devices[passed:])
+            stack += [ModeGroup(group, None), mode] if group else [mode]
             group = []
+        elif isinstance(record, DeviceRecord):
+            passed += 1
     return _with_group(stack, group) if group else stack
 
 
-def _with_devices(
-    stack: list[TorchFunctionMode], records: tuple[DeviceRecord, ...]
-) -> list[TorchFunctionMode]:
-    if stack and type(pinned := stack[0]) is PinnedDevice:
-        stack, records = stack[1:], pinned.records + records
-    if not stack:
-        return [PinnedDevice(records)]
-    return [PinnedDevice(records), *_masked(stack, records[-1])]
+def _with_device(stack: list[TorchFunctionMode], record: DeviceScope) -> list[TorchFunctionMode]:
+    if type(pinned := stack[0]) is PinnedDevice:
+        records, stack = (*pinned.records, record), stack[1:]
+    else:
+        records = (record,)
+    return [PinnedDevice(records), *[_masked(entry, (record,)) for entry in stack]]
 
 
 def _with_group(

@@ -69,6 +69,8 @@ class Model:
         self.open.append((scope, what, ours))
 
     def leave(self, index, error=None):
+        if not self.open[index][2]:
+            ms.stack()  # Torch's exit pops the top, which may be a collected generator's entry.
         self.open.pop(index)[0].__exit__(error and type(error), error, None)
         assert not hasattr(error, "__notes__")
 

@@ -226,3 +226,13 @@ def test_entries_that_other_code_saved_can_be_entered_after_their_scopes_end():
     with device, group:
         assert (lands_on(), torch.ones(1, device="cpu").item()) == ("meta", 3)
     assert raw_stack() == []
+
+
+@pytest.mark.parametrize("collected", [0, 1])
+def test_torchs_scope_stays_overridden_while_any_later_one_of_ours_is_open(collected):
+    with torch.device("meta"):
+        generators = [paused_in(ms.device("cpu")) for _ in range(2)]
+        inside_a_call(generators.pop(collected).close)
+        assert lands_on() == "cpu"
+        inside_a_call(generators.pop().close)
+        assert lands_on() == "meta"
