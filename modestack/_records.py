@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -52,7 +52,7 @@ class StackRecord(_WeaklyReferable):
     def copy(self, **changes: object) -> Self:
         """An open record like this one."""
         new = object.__new__(type(self))
-        for name in _field_names(type(self)):
+        for name in _field_names(cast(Any, type(self))):
             setattr(new, name, changes[name] if name in changes else getattr(self, name))
         new.closed = False
         return new

@@ -1,5 +1,6 @@
 """Wraps any kind of function so that it runs in a scope, and keeps its own scopes to itself."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -14,6 +15,7 @@ from modestack._torch.dynamo import is_dynamo_compiling, skip_own_frame
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Scope = AbstractContextManager[Any]
+_CALLING = ("PRECALL", "CALL", "EXTENDED_ARG")
 
 
 class Decorator:
@@ -48,19 +50,21 @@ def scoped(function: _F, scope: _Scope | None) -> _F:
 
 
 def _is_being_defined(cls: type) -> bool:
-    """Whether `cls` has yet to get its name, as under a decorator.
+    """Whether we are a decorator of the `class` statement that makes `cls`.
 
     `ms.device("meta")(nn.Linear)` must not change `nn.Linear`. It gives a function that makes one.
     """
-    found: object = sys.modules.get(cls.__module__)
-    for name in cls.__qualname__.split("."):
-        found = getattr(found, name, None)
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return found is not cls and not any(
-        frame.f_locals.get(cls.__name__) is cls
-        for frame in frames
-        if frame.f_globals is not globals()
-    )
+    name = cls.__name__
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if any(getattr(body, "co_name", None) == name for body in frame.f_code.co_consts):
+            # All that is left of such a statement is to call other decorators and store the name.
+            rest = (i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti)
+            step = next((i for i in rest if i.opname not in _CALLING), None)
+            if step is not None and step.opname.startswith("STORE_"):
+                # Since Python 3.13 one instruction may store one name and load another.
+                stored: str = step.argval[0] if isinstance(step.argval, tuple) else step.argval
+                return stored == name
+    return False
 
 
 def _scope_construction(cls: Any, scope: _Scope | None) -> None:

@@ -25,6 +25,9 @@ from modestack._torch.function_modes import entries, pop, push, replace
 # that uses, the rest of the group, and the mode's record. A plain tuple, which unpacks fastest.
 _Step = tuple[Handler, Callable[..., Any], "ModeGroup | None", GroupedMode]
 
+after_interrupt: Callable[[GroupedMode], None] = lambda record: None  # noqa: E731
+"""Closes the scopes that a mode's handler had open. `_stack`, which lies above us, sets it."""
+
 
 class ModeGroup(TorchFunctionMode):
     def __init__(self, records: Sequence[GroupedMode], base: "ModeGroup | None") -> None:
@@ -126,11 +129,18 @@ class ModeGroup(TorchFunctionMode):
             return below.dispatch(func, args, kwargs) if below else pass_on(func, args, kwargs)
         call = Call(func, args, {**kwargs} if kwargs else {}, handled, below)
         if below is None:
-            result = handler(call)
+            try:
+                result = handler(call)
+            except KeyboardInterrupt:
+                after_interrupt(record)
+                raise
         else:
             try:
                 push(below)
                 result = handler(call)
+            except KeyboardInterrupt:
+                after_interrupt(record)
+                raise
             finally:
                 # The pop comes first, since an interrupt can end this block after any call.
                 try:

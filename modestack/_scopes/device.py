@@ -25,6 +25,7 @@ from modestack._torch.function_modes import (
     bare_device,
     call_under,
     entries,
+    in_backward,
     in_handler,
     push,
 )
@@ -47,7 +48,7 @@ def set_default_device(device: DeviceLike | None) -> torch.device | None:
     """
     if is_dynamo_compiling():
         break_graph()
-    if read().held is not None and in_handler():
+    if read().held is not None and in_handler() and not in_backward():
         raise StackError(
             "The default device cannot be set from inside a torch call that it is applying to, "
             "such as a tensor subclass's handler. Use `with modestack.device(...)` there."

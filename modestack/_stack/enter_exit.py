@@ -8,6 +8,7 @@ from types import TracebackType
 import torch
 
 from modestack._callsite import Site, caller, where
+from modestack._dispatch import mode_group
 from modestack._dispatch.device_mode import device_of
 from modestack._errors import StackError
 from modestack._records import ExternalMode, Restoration, StackRecord
@@ -160,6 +161,21 @@ def _close_elsewhere(owner: object) -> bool:
     for record in records:
         record.closed = True
     return True
+
+
+def _close_handlers_scopes(layer: StackRecord) -> None:
+    """An interrupt can stop a `with` block's exit before it begins. In a handler, nobody else could
+    then leave that scope. It is one of those that were opened while `layer` was off the stack."""
+    state = read()
+    if (since := state.missing.get(layer)) is not None:
+        opened = [r for r in state.records if r.serial > since and not (r.thread_wide or r.enabled)]
+        if opened:
+            commit(_without_scope(state.with_records(state.records), opened))
+        for record in opened:
+            record.closed = True
+
+
+mode_group.after_interrupt = _close_handlers_scopes
 
 
 def _name(owner: object, scope: Sequence[StackRecord]) -> str:

@@ -81,13 +81,14 @@ def users_dispatch_modes() -> list[TorchDispatchMode]:
 def dispatch_modes_again(
     modes: Sequence[TorchDispatchMode], above: Sequence[TorchDispatchMode]
 ) -> Iterator[None]:
-    """Has `modes` on, in their order and beneath `above`. One that is still on is not doubled."""
+    """Has `modes` on, in their order and beneath `above`.
+
+    None is doubled: a mode of the same class that is on for the backward pass gives way to it.
+    """
     found = _movable_modes()
     wanted = [*modes, *above]
-    if all(any(mode is other for other in found) for mode in modes):
-        yield
-        return
-    others = [mode for mode in found if not any(mode is other for other in wanted)]
+    classes = set(map(type, modes))
+    others = [m for m in found if type(m) not in classes and not any(m is a for a in above)]
     try:
         _replace_movable([*others, *wanted])
         yield

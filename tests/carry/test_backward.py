@@ -212,3 +212,30 @@ def test_torchs_checkpoint_still_drops_a_dispatch_mode(installed, ms_device):
         y = checkpoint(times_ones, x, use_reentrant=False)
     y.backward()
     assert x.grad == 1
+
+
+def test_a_new_instance_of_a_dispatch_mode_in_backward_does_not_double_it(ms_device):
+    x = torch.ones(1, device=ms_device, requires_grad=True)
+    with ChangeOnes(lambda t: t * 3):
+        y = ms.checkpoint(times_ones, x)
+    gradient = torch.ones_like(y)
+    with ChangeOnes(lambda t: t * 3):
+        y.backward(gradient)
+    assert x.grad == 3
+
+
+def test_each_hook_may_save_set_and_restore_the_default(installed, ms_device):
+    def hook(grad):
+        saved = torch.get_default_device()
+        torch.set_default_device("meta")
+        seen.append(lands_on())
+        torch.set_default_device(saved)
+        seen.append(lands_on())
+
+    seen, y = [], torch.ones((), device=ms_device, requires_grad=True)
+    for _ in range(2):
+        y = y * 2
+        y.register_hook(hook)
+    ms.set_default_device("cpu")
+    y.backward()
+    assert seen == ["meta", "cpu"] * 2

@@ -120,7 +120,7 @@ def test_wrapping_a_class_that_already_has_its_name_leaves_it_alone():
     class Local(nn.Linear):
         pass
 
-    for cls in (nn.Linear, Local):
+    for cls in (nn.Linear, Local, type("Unnamed", (nn.Linear,), {})):
         assert ms.device("meta")(cls)(1, 1).weight.is_meta
         assert not cls(1, 1).weight.is_meta
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import modestack as ms
 from helpers.sample_modes import (
+    Around,
     Descending,
     Idle,
     OwnEnter,
@@ -56,6 +57,18 @@ def test_an_interrupted_call_changes_nothing(call):
             if not stopped:
                 break
     assert point > 10
+
+
+@pytest.mark.parametrize("make", [lambda: ms.device("meta"), Scale, ms.suspend_all])
+def test_an_interrupted_call_closes_the_scopes_of_its_handler(make):
+    scope = make()
+    with surroundings(), Around(lambda: [scope]), Idle() as top:
+        before = seen()
+        for point in itertools.count():
+            stopped = interrupted(X.sin, point)
+            assert seen() == before and modes_on()[-1] is top, point
+            if not stopped:
+                break
 
 
 def test_an_interrupted_descent_changes_nothing():
