@@ -34,11 +34,6 @@ def may_be_differentiated(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
-def run_last(node: Node) -> None:
-    """Of the nodes that are ready, autograd runs the one with the highest sequence number."""
-    set_node_number(node, 0)
-
-
 def current_backward() -> int:
     """A number for the backward pass that is running on this thread."""
     return _current_graph_task_id()

@@ -10,7 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
 import modestack as ms
+from modestack._callsite import warn
 from modestack._torch.trees import replaced
+from modestack.distributed._base.groups import MISORDERED, misordered_dims
 from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._ops.convolution import Convolution
@@ -42,6 +44,8 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         super().__init__(mesh, check=check, strict=strict)
         self._device = ms.device(_own_device(mesh.device_type))
         keep_ranks_in_order()
+        if misordered_dims(mesh):
+            warn(MISORDERED.format(mesh), UserWarning)
 
     @override
     def __enter__(self) -> on_mesh:

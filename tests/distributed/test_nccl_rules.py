@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import datetime
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from helpers.one_process import compare, randomized
 from helpers.ranks import BACKEND, DEVICE, grid, mesh_of, randn
 from helpers.spatial_checks import assert_same
 from modestack.distributed import halo, on_mesh, shard
+from modestack.distributed._base.groups import group_for
 
 needs_accelerator = pytest.mark.skipif(DEVICE == "cpu", reason="needs an accelerator")
 
@@ -157,7 +159,7 @@ def test_the_first_exchange_on_a_group_may_leave_some_ranks_out(ms_mesh):
 @pytest.mark.slow
 def test_two_dims_of_a_mesh_that_leaves_out_a_rank_can_divide_one_dim(ms_mesh):
     override = ((BACKEND, None),) * 2
-    mesh = DeviceMesh(DEVICE, [[4, 3], [2, 1]], backend_override=override)
+    mesh = DeviceMesh(DEVICE, [[1, 2], [3, 4]], backend_override=override)
     if dist.get_rank() > 0:
         x, weight = randn(1, 2, 4, 14).requires_grad_(), randn(2, 2, 3, 9)
         expected = F.conv2d(F.pad(x, (4, 4), "constant"), weight)
@@ -185,3 +187,41 @@ def test_every_dtype_can_travel(ms_mesh, dtype):
     start = 2 * dist.get_rank()
     assert_close(halo(sharded, -1, 1, 1), F.pad(x, (1, 1))[:, start : start + 4])
     assert_same(padded, F.pad(x, (3, 1)))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "dtype", [torch.uint64, torch.float8_e4m3fn, torch.float8_e8m0fnu], ids=str
+)
+def test_dtypes_that_no_backend_has_can_be_gathered(ms_mesh, dtype):
+    x = (2 ** torch.arange(7.0)).to(dtype)
+    with on_mesh(ms_mesh):
+        assert shard(x, 0).tolist() == shard(x, 0).cpu().tolist() == x.tolist()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.filterwarnings("ignore::modestack.distributed.GatherWarning")
+def test_a_complex_product_along_the_sharded_dim(ms_mesh):
+    x = randn(2, 8, dtype=torch.complex128)
+    with on_mesh(ms_mesh):
+        assert_same(shard(x, 1).prod(1), x.prod(1))
+
+
+@pytest.mark.ranks(4)
+def test_a_mesh_whose_ranks_do_not_ascend_warns_and_refuses_to_gather(ms_mesh):
+    mesh, x = DeviceMesh(DEVICE, [3, 2, 1, 0]), randn(1, 1, 9)
+    with pytest.warns(UserWarning, match="do not ascend"), on_mesh(mesh):
+        sharded = shard(x, -1)
+        total = F.max_pool1d(sharded, 3, 1).sum().item()
+        with pytest.raises(ValueError, match="do not ascend"):
+            sharded.tolist()
+    assert total == pytest.approx(F.max_pool1d(x, 3, 1).sum().item())
+
+
+@needs_accelerator
+@pytest.mark.ranks(4)
+def test_cpu_messages_keep_the_groups_timeout(ms_mesh):
+    group = dist.new_group([0, 2, 3], datetime.timedelta(seconds=77), BACKEND)
+    if dist.get_rank() != 1:
+        cpu = torch.device("cpu")
+        assert group_for(cpu, group)._get_backend(cpu).options._timeout.seconds == 77

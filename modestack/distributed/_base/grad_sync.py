@@ -16,7 +16,6 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
@@ -24,6 +23,7 @@ from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
 from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import Layout, to_local
+from modestack.distributed._base.node_order import keep_ranks_in_order
 
 Groups = tuple[dist.ProcessGroup, ...]
 
@@ -65,7 +65,7 @@ def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     # FSDP2, which takes a module's gradients as soon as backward has passed it.
     if all(tensor.is_leaf for tensor in tensors) and not dtensor.inside_fsdp():
         tensors = _Collect.apply(use, *tensors)
-        autograd.run_last(cast(Node, tensors[0].grad_fn))
+        keep_ranks_in_order()  # This is what makes that node run last.
         use.deferred = True
     return cast(tuple[Tensor, ...], _Deposit.apply(use, *tensors))
 

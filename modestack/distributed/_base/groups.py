@@ -22,6 +22,11 @@ from modestack._torch.process_groups import has_cpu_backend, new_gloo_group
 # Neither NCCL nor gloo has these dtypes.
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 
+MISORDERED = (
+    "The ranks of {} do not ascend along each dim. torch's collectives take them in ascending "
+    "order, so a gather, such as full_tensor(), would join the shards wrongly. Sort the ranks."
+)
+
 # Keyed by the default group, so that they end with it.
 _gloo_groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
 _gloo_groups = WeakKeyDictionary()
@@ -41,7 +46,7 @@ def group_for(
     members = tuple(dist.get_process_group_ranks(group) if ranks is None else ranks)
     made = _gloo_groups.setdefault(default_group(), {})
     if members not in made:
-        made[members] = new_gloo_group(members)
+        made[members] = new_gloo_group(members, group)
     return made[members]
 
 
@@ -66,9 +71,39 @@ def _cpu_mesh(mesh_id: int, mesh: DeviceMesh) -> DeviceMesh:
 
 def redistribute(local: Tensor, source: Spec, target: Spec) -> Tensor:
     """This rank's local tensor under `target`, given the one under `source`."""
-    sent = local.to(_WIDER.get(local.dtype, local.dtype))
-    mesh = _mesh_for(local.device, source.mesh)
-    return sharding_prop.redistribute(sent, source, target, mesh).to(local.dtype)
+    moves = list(zip(source.placements, target.placements, strict=True))
+    for dim in misordered_dims(source.mesh):
+        now, then = moves[dim]
+        if (
+            now != then
+            and not now.is_replicate()
+            and not (now.is_partial() and then.is_replicate())
+        ):
+            raise ValueError(f"Cannot move data between ranks. {MISORDERED.format(source.mesh)}")
+    mesh, dtype = _mesh_for(local.device, source.mesh), local.dtype
+    if (dtype == torch.uint64 or dtype.itemsize == 1) and not any(a.is_partial() for a, _ in moves):
+        # Backends lack some of these dtypes, but data that is only moved can go as its bits.
+        bits = local.view(torch.uint8 if dtype.itemsize == 1 else torch.int64)
+        return sharding_prop.redistribute(bits, source, target, mesh).view(dtype)
+    sent = local.to(_WIDER.get(dtype, dtype))
+    return sharding_prop.redistribute(sent, source, target, mesh).to(dtype)
+
+
+def misordered_dims(mesh: DeviceMesh) -> tuple[int, ...]:
+    """The dims along which this rank's group does not have the mesh's order."""
+    return _misordered_dims(id(mesh), mesh)
+
+
+@lru_cache(maxsize=256)
+def _misordered_dims(mesh_id: int, mesh: DeviceMesh) -> tuple[int, ...]:
+    here = mesh.get_coordinate() or ()
+
+    def is_misordered(dim: int) -> bool:
+        line = tuple(slice(None) if d == dim else i for d, i in enumerate(here))
+        return mesh.mesh[line].tolist() != dist.get_process_group_ranks(mesh.get_group(dim))
+
+    with modes_disabled():
+        return tuple(filter(is_misordered, range(len(here))))
 
 
 def all_reduce(

@@ -11,13 +11,17 @@ every rank while one thread numbers the nodes and one thread runs them. Two thin
 - A graph that spans the cpu and an accelerator is run by two threads at once, in an order that
   depends on timing. Such a pass runs on the calling thread alone.
 
+The nodes that hand on summed gradients run after all others, so that one message serves many
+parameters. They keep their order among themselves, since a parameter's hook may send messages too.
+
 Backward may be called outside `on_mesh`, where no mode sees it, so this wraps torch's entry to the
 engine. Passes that involve no DTensor are left as they are.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,8 +36,9 @@ from modestack._torch.trees import leaves
 
 _high_numbers = itertools.count(2**62)
 
-# Ours and torch's ways from regular tensors to a DTensor.
-_FROM_LOCAL = {"_FromLocalBackward", "_FromTorchTensorBackward"}
+_COLLECT = "_CollectBackward"
+# A graph with DTensors in it has one of these, unless its leaves are DTensors.
+_DISTRIBUTED = {_COLLECT, "_FromLocalBackward", "_FromTorchTensorBackward"}
 
 
 @functools.cache
@@ -46,16 +51,15 @@ def keep_ranks_in_order() -> None:
 def _run_in_order(
     run: Callable[[], Any], roots: Any, grads: Any, create_graph: bool, inputs: Any
 ) -> Any:
-    if not create_graph and torch.accelerator.current_accelerator() is None:
-        return run()
     nodes = _behind([*roots, *grads])
     if not any(map(_is_distributed, nodes)):
         return run()
     # `backward` adds to the `.grad` of these, which may have a graph from an earlier pass.
     targets = leaves([inputs, *map(autograd.variable_of, nodes)]) if create_graph else []
     earlier = nodes | _behind(_grads_of(targets))
-    threads = torch.autograd.is_multithreading_enabled() and not autograd.spans_devices(nodes)
-    with torch.autograd.set_multithreading_enabled(threads):
+    one_thread = torch.accelerator.current_accelerator() and autograd.spans_devices(nodes)
+    threads = torch.autograd.is_multithreading_enabled() and not one_thread
+    with torch.autograd.set_multithreading_enabled(threads), _collecting_last(nodes):
         results = run()
     if create_graph:
         made = _behind([*leaves(results), *_grads_of(targets)]) - earlier
@@ -63,6 +67,27 @@ def _run_in_order(
             if autograd.variable_of(node) is None:  # Accumulation has the highest number already.
                 autograd.set_node_number(node, next(_high_numbers))
     return results
+
+
+@contextmanager
+def _collecting_last(nodes: set[Node]) -> Iterator[None]:
+    """Gives the lowest numbers to the nodes that hand on sums, for one pass."""
+    last = sorted((node for node in nodes if node.name() == _COLLECT), key=autograd.node_number)
+    numbers = {
+        node: autograd.node_number(node)
+        for node in (nodes if last else ())
+        if autograd.variable_of(node) is None
+    }
+    # Early in a process other nodes have the lowest numbers, so all move up to make room.
+    for node, number in numbers.items():
+        autograd.set_node_number(node, number + len(last))
+    for number, node in enumerate(last):
+        autograd.set_node_number(node, number)
+    try:
+        yield
+    finally:
+        for node, number in numbers.items():
+            autograd.set_node_number(node, number)
 
 
 @without_torch_function
@@ -84,4 +109,4 @@ def _grads_of(tensors: list[Tensor]) -> list[Tensor | None]:
 
 
 def _is_distributed(node: Node) -> bool:
-    return node.name() in _FROM_LOCAL or isinstance(autograd.variable_of(node), DTensor)
+    return node.name() in _DISTRIBUTED or isinstance(autograd.variable_of(node), DTensor)

@@ -54,8 +54,10 @@ def _has_known_placements(plan: Plan, op: Operator, outputs: list[Spec], given: 
         if type(p) is not Partial or op.written:
             return False
         # Indices and means cannot be combined like this, and only a sum can have no terms.
+        # Collectives treat a complex number as two real ones, which only a sum allows.
         if p.reduce_op != "sum" and (
             op.name not in _COMBINE_ALIKE
+            or dtype_of(outputs[0]).is_complex
             or len(outputs) > 1
             or any(0 in _local_shape(spec, last=True) for spec in plan.inputs)
         ):

@@ -113,3 +113,18 @@ def test_a_graph_with_no_dtensor_keeps_its_numbers(ms_mesh):
         x = torch.ones(2, requires_grad=True)
     slope = slope_by_grad(x.sin(), x)
     assert slope.grad_fn._sequence_nr() < in_backward(lambda: make_nodes(0))
+
+
+@pytest.mark.ranks(3)
+def test_parameters_hooks_run_in_one_processs_order_though_a_shard_is_empty(ms_mesh):
+    def block():
+        return nn.Conv2d(2, 2, 3, padding=1, bias=False), nn.BatchNorm2d(2, affine=False)
+
+    model = nn.Sequential(*(layer for _ in range(10) for layer in block())).to(DEVICE).double()
+    x, order = randn(2, 2, 4, 4), []
+    for i, parameter in enumerate(model.parameters()):
+        parameter.register_post_accumulate_grad_hook(lambda _, i=i: order.append(i))
+    model(x).square().sum().backward()
+    with on_mesh(ms_mesh):
+        model(shard(x, -1)).square().sum().backward()
+    assert order[10:] == order[:10]
