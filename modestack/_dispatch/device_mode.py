@@ -131,7 +131,7 @@ def apply_device_traced(
 ) -> Any:
     if func in RULES:
         return RULES[func](func, device_mode.device, args, kwargs)
-    return under_compile.forward(device_mode, func, args, kwargs)
+    return under_compile.forward(func, args, kwargs)
 
 
 def _backward(

@@ -73,6 +73,6 @@ def trace(mode: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Runs a call through one mode while Dynamo traces it, guarding only on what it uses."""
     name = traced_route(type(mode), func, mode.descend)
     if name == "":
-        return under_compile.forward(mode, func, args, kwargs)
+        return under_compile.forward(func, args, kwargs)
     handler, handled = _bound(mode, func, name)
     return handler(Call(func, args, kwargs, handled, None))

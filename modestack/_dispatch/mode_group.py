@@ -171,7 +171,7 @@ class ModeGroup(TorchFunctionMode):
                 finally:
                     for _ in range(index + 1):
                         pop()
-        return under_compile.forward(self, func, args, kwargs)
+        return under_compile.forward(func, args, kwargs)
 
 
 def _lives_on(func: object) -> bool:

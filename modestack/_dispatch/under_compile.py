@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
 
 from modestack._torch.dynamo import called_by_graph, constant, is_dynamo_compiling
 from modestack._torch.dynamo_overridable import update_overridable
@@ -33,10 +32,8 @@ def note_graph() -> None:
     prepare()
 
 
-def forward(
-    mode: TorchFunctionMode, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Passes on a call that `mode` does not handle."""
+def forward(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Passes on a call that a layer does not handle."""
     prepare()  # every layer comes here, so it is the earliest moment of a trace that we get
     return call(func, args, kwargs)
 

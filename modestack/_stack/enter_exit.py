@@ -12,6 +12,7 @@ from modestack._dispatch import mode_group
 from modestack._dispatch.device_mode import device_of
 from modestack._errors import StackError
 from modestack._records import ExternalMode, Restoration, StackRecord
+from modestack._stack.bypass import close_in_place
 from modestack._stack.state import PinnedDevice, State, with_default
 from modestack._stack.sync import commit, entries_are_held, next_serial, read
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
@@ -92,7 +93,7 @@ def _without_scope(state: State, scope: Sequence[StackRecord]) -> State:
         return state.before
     held = [record for record in scope if record in state.missing]
     for record in held:
-        record.closed = True  # That is all that we can do to them, so it need not wait.
+        close_in_place(record)  # That is all that we can do to them, so it need not wait.
     if held and state.held is not None:
         device_of(state.held)  # Torch's getter reads `.device`, which this brings up to date.
     return state.with_records(state.without(set(scope).difference(held)))
@@ -123,8 +124,8 @@ def _check_exit(
         record.strengthen()
     lost = [r for r in newly_missing if type(r) is not ExternalMode and not r.closed]
     if collected or in_backward() or in_handler():
-        # Torch will put back what it holds. Our entries then ignore a closed record, but someone
-        # else's mode cannot. So a layer may be left here only if there will be no other chance.
+        # Torch will put back what it holds, and all we can do is to let calls pass it by. So a
+        # layer may be left here only if there will be no other chance.
         if error is None and not collected and any(r.is_layer for r in scope if r in state.missing):
             return state, (), _held_by_torch(_name(owner, scope))
         lost = []
@@ -159,7 +160,7 @@ def _close_elsewhere(owner: object) -> bool:
     if len({record.serial for record in records}) != 1:
         return False
     for record in records:
-        record.closed = True
+        close_in_place(record)
     return True
 
 

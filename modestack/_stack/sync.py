@@ -108,9 +108,8 @@ def _weaken_missing(state: State) -> None:
     lost = not entries_are_held()
     pinned = set(state.held.records if isinstance(state.held, PinnedDevice) else ())
     for record in state.missing:
-        if type(record) is ExternalMode or (
-            lost and record.owner is not None and not record.enabled and record not in pinned
-        ):
+        in_use = record.enabled or record.closed or record in pinned
+        if type(record) is ExternalMode or (lost and record.owner is not None and not in_use):
             record.weaken()
 
 

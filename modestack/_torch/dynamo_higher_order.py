@@ -153,14 +153,15 @@ def _trying_handler(tracer: Any) -> Iterator[None]:
 
 
 def _warn_if_skipped(handler: HandlerName, error: Exception) -> None:
-    """A fallback still sees the operator as one call, but any other handler sees nothing.
+    """Our fallbacks make do with seeing the operator as one call. A user's may need its body.
 
     Where a handler of ours stops the trace itself, it does so on purpose.
     """
     cls, name = handler
+    name = "fallback" if name == "descend" else name
     stopped_in = [frame.filename for frame in getattr(error, "real_stack", None) or ()][-1:]
-    on_purpose = is_ours(getattr(cls, name)) and all(f.startswith(_PACKAGE) for f in stopped_in)
-    if name not in ("fallback", "descend") and not on_purpose:
+    on_purpose = name == "fallback" or all(f.startswith(_PACKAGE) for f in stopped_in)
+    if not (on_purpose and is_ours(getattr(cls, name))):
         reason = str(error).partition("\n")[0]
         warnings.warn(
             f"{cls.__name__}.{name} does not run inside higher-order operators such as torch.cond, "
@@ -202,7 +203,9 @@ def wrap_mode_calls(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def call_mode(state: Any, tracer: Any, function: Any, *args: Any) -> Any:
-        if not any(is_ours(entry.python_type()) for entry in state.mode_stack):
+        # After `install()`, torch's own `DeviceContext` has our `__torch_function__`.
+        classes = [entry.python_type() for entry in state.mode_stack]
+        if not any(is_ours(cls) or is_ours(cls.__torch_function__) for cls in classes):
             return original(state, tracer, function, *args)
         with _noting_operator(tracer, function), _trying_handler(tracer):
             return original(state, tracer, function, *args)

@@ -92,6 +92,7 @@ def test_a_compiled_body_runs_under_the_modes_once(name):
     assert_near(result, meaning(lambda t: t.sin() * 2, x))
 
 
+@pytest.mark.filterwarnings("ignore:Spy.fallback does not run inside")
 def test_factories_in_a_body_follow_the_scopes_of_each_call(ms_device):
     def make():
         return torch.cond(yes, lambda: torch.ones(2), lambda: torch.zeros(2), ())
@@ -203,6 +204,22 @@ def test_only_the_handler_that_cannot_be_traced_is_left_out_and_it_warns(cls):
         with Scale(3), cls():
             result = with_cond(lambda t: t.tan() + t.sin() + torch.ones(16), x)
     assert_near(result, x.tan() * 2 + x.sin() + 3)
+
+
+def test_a_fallback_that_cannot_be_traced_warns_unless_it_is_ours(recwarn):
+    with Record(), CheckFinite():
+        with_cond(sine, sample("cpu"))
+    assert not [w for w in recwarn if "does not run inside" in str(w.message)]
+    with pytest.warns(UserWarning, match=r"Spy\.fallback does not run inside"), Spy():
+        with_cond(sine, sample("cpu"))
+
+
+def test_torchs_device_scope_reaches_a_body_after_install(installed):
+    yes = torch.tensor(True)
+    for device in ("meta", "cpu"):
+        with torch.device(device):
+            made = torch.cond(yes, lambda: torch.ones(2), lambda: torch.zeros(2), ())
+        assert made.device.type == device
 
 
 def test_a_replacement_that_cannot_be_traced_warns():

@@ -1,6 +1,7 @@
 """Scopes that begin or end while torch holds the stack, and what is kept once they have ended."""
 
 import asyncio
+import copy
 import dataclasses
 import gc
 import threading
@@ -61,7 +62,10 @@ def on_another_thread(function):
 
 @pytest.mark.parametrize("default", [None, "cpu"])
 @pytest.mark.parametrize("where", ["call", "hook", "thread"])
-@pytest.mark.parametrize("make", [lambda: ms.device("meta"), Scale, lambda: ms.use(Scale())])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: ms.device("meta"), Scale, lambda: ms.use(Scale()), lambda: ms.use(PlainScale())],
+)
 def test_a_generator_collected_anywhere_takes_its_scope_along(make, where, default, ms_device):
     ms.set_default_device(default)
     with Idle() as idle:
@@ -82,6 +86,20 @@ def test_someone_elses_mode_collected_in_a_call_goes_at_the_next_change(make):
     with ms.device("cpu"):
         assert len(raw_stack()) == 1
     assert raw_stack() == []
+
+
+@pytest.mark.parametrize("where", [inside_a_call, on_another_thread])
+def test_someone_elses_mode_loses_only_the_scope_that_was_collected(where):
+    mode, found = PlainScale(3), []
+    with ms.use(mode):
+        where(paused_in(ms.use(mode)).close)
+        assert [torch.ones(1).item() for _ in range(2)] == [3, 3]
+        on_another_thread(ms.use(mode)(lambda: found.append(torch.ones(1).item())))
+        assert found == [3]
+        with mode:
+            assert torch.ones(1).item() == 9
+        assert copy.deepcopy(mode).factor == 3
+    assert (raw_stack(), vars(mode)) == ([], {"factor": 3})
 
 
 def test_the_collector_may_close_a_scope_in_the_middle_of_any_change():
