@@ -47,7 +47,7 @@ def _call_on(
 ) -> Any:
     """Calls `func` with its tensors on `source`. The argument `unread` needs no values there."""
 
-    def move(key: int | str, value: Any) -> Any:
+    def move(key: int | str, value: object) -> Any:
         if not isinstance(value, Tensor):
             return value
         if key == unread:

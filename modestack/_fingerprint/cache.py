@@ -87,7 +87,7 @@ class _Cache(Generic[_R]):
 def cache_by_layout(fn: Callable[..., _R], /, *, maxsize: int | None = 128) -> Cached[_R]: ...
 @overload
 def cache_by_layout(*, maxsize: int | None = 128) -> Callable[[Callable[..., _R]], Cached[_R]]: ...
-def cache_by_layout(fn: Any = None, /, *, maxsize: int | None = 128) -> Any:
+def cache_by_layout(fn: object = None, /, *, maxsize: int | None = 128) -> Any:
     """Caches a function's results by the `fingerprint` of each call: not by tensors' values.
 
     It keeps the `maxsize` most recently used, or all if that is None. Threads share the cache;

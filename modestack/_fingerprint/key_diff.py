@@ -1,7 +1,6 @@
 """Keys in words: what one says, and how two differ."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ _SHORT = 200  # characters
 _USUAL = {"offset": 0, "layout": torch.strided, "conj": False, "neg": False, "requires_grad": False}
 
 
-def _plain(value: Any) -> str:
+def _plain(value: object) -> str:
     return str(tuple(value) if isinstance(value, torch.Size) else value)
 
 

@@ -179,7 +179,7 @@ class Keyer:
                 raise
         return tuple(pairs)
 
-    def _dense(self, tensor: Tensor, shape: Any, stride: Any, offset: Any) -> Key:
+    def _dense(self, tensor: Tensor, shape: object, stride: object, offset: object) -> Key:
         if self.wary:
             raise Unkeyable("a tensor's values may matter")
         earlier = self.tensors.get(id(tensor))
@@ -229,7 +229,7 @@ class Keyer:
             (": coordinate", (TEXT, tuple, str(mesh.get_coordinate()))),
         )
 
-    def _container(self, value: Any) -> Key | None:
+    def _container(self, value: object) -> Key | None:
         kind = type(value)
         if isinstance(value, Mapping):
             # Order counts: it is the order in which a trace takes its inputs.
@@ -281,7 +281,7 @@ class Keyer:
             return FIELDS, kind, self.fields({"name": value.__name__, "self": owner})
         return None
 
-    def _object(self, value: Any) -> Key:
+    def _object(self, value: object) -> Key:
         kind: Any = type(value)
         if id(value) in self.objects:
             return TEXT, kind, f"object {self.objects[id(value)][0]} again"
@@ -307,7 +307,7 @@ class Keyer:
             self.reaching[id(value)] = bool(keyer.tensors), value
         return self.reaching[id(value)][0]
 
-    def state(self, value: Any, by_identity: bool = True) -> Key:
+    def state(self, value: object, by_identity: bool = True) -> Key:
         """The object, and all that it holds now."""
         self.objects[id(value)] = len(self.objects), value
         held = attributes(value)

@@ -71,7 +71,7 @@ class Fingerprint:
         return {f"argument {name}": key for name, key in (*enumerate(args), *kwargs)}
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(f"{kind} {dtype}" for kind, dtype in value) or "off"
     return str(value)
@@ -163,7 +163,7 @@ def _modes(layers: list[Any], default: torch.device) -> tuple[Key, ...]:
     return tuple(keys)
 
 
-def _mode(mode: Any) -> Key:
+def _mode(mode: object) -> Key:
     stated = mode.cache_key() if isinstance(mode, Mode | EagerDispatchMode) else NotImplemented
     keyer, kind = Keyer(wary=True, stated=stated is not NotImplemented), type(mode)
     try:

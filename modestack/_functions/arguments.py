@@ -138,7 +138,7 @@ def _match(signature: Signature, shape: Shape) -> tuple[int, dict[str, Place]] |
     return misfit, places
 
 
-def _bind(func: Any, shape: Shape) -> tuple[Signature, dict[str, Place]]:
+def _bind(func: object, shape: Shape) -> tuple[Signature, dict[str, Place]]:
     """Torch does not say which overload a call is for, so this takes the one that fits best."""
     matches = [(found, s) for s in signatures(func) if (found := _match(s, shape)) is not None]
     if not matches:
@@ -151,7 +151,7 @@ def _bind(func: Any, shape: Shape) -> tuple[Signature, dict[str, Place]]:
     return signature, places
 
 
-def _named(func: Any, name: str) -> Parameter:
+def _named(func: object, name: str) -> Parameter:
     parameters = [p for signature in signatures(func) for p in signature]
     for wanted in (name, {"input": "self", "self": "input"}.get(name)):
         found = [p for p in parameters if p.name == wanted]
@@ -177,7 +177,7 @@ def _encoding(source: Parameter, target: Parameter) -> Encoding:
     return tuple(pair if source.type is None else pair[::-1] for pair in pairs)
 
 
-def translated(value: Any, encoding: Encoding) -> Any:
+def translated(value: object, encoding: Encoding) -> Any:
     for theirs, ours in encoding:
         if type(value) is type(theirs) and value == theirs:
             return ours
@@ -193,7 +193,7 @@ def _default(parameter: Parameter) -> Any:
 @precomputed
 @function_cache
 def locate(
-    handled: Any, func: Any, shape: Shape, name: str
+    handled: object, func: object, shape: Shape, name: str
 ) -> tuple[str, Any, Any, Encoding, Encoding]:
     """Where a call of `func` has the argument that `handled` calls `name`.
 
@@ -218,7 +218,7 @@ def locate(
 
 @precomputed
 @function_cache
-def outline(handled: Any, func: Any, shape: Shape, added: tuple[str, ...]) -> tuple[Any, ...]:
+def outline(handled: object, func: object, shape: Shape, added: tuple[str, ...]) -> tuple[Any, ...]:
     """How to make this call of `func` as a call of `handled`, with the names `added`.
 
     Returns the names to pass by position and by keyword, and the (place, default, key) of each

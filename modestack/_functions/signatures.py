@@ -73,7 +73,7 @@ def _key(name: str) -> str:
     return "input" if name == "self" else name
 
 
-def _by_hand(func: Any) -> list[Signature]:
+def _by_hand(func: object) -> list[Signature]:
     types = _TO_TYPES if func is Tensor.to else {}
     return [
         tuple(

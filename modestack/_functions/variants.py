@@ -112,7 +112,7 @@ def _variants_of(name: str) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def operator_name(func: Any) -> str | None:
+def operator_name(func: object) -> str | None:
     """The operator of which `func` is a variant, if it is one."""
     name = schemas.aten_name(func) or getattr(func, "__name__", "")
     for candidate in (OPERATORS.get(name), _OPERATOR_OF.get(name), name, name.lstrip("_")):
@@ -121,14 +121,14 @@ def operator_name(func: Any) -> str | None:
     return None
 
 
-def normalised(func: Any) -> Any:
+def normalised(func: object) -> Any:
     """`func` as a mode receives it: a property as its getter, a custom op as its overload."""
     if isinstance(func, GetSetDescriptorType | property):
         return func.__get__
     return schemas.as_called(func)
 
 
-def variants(func: Any) -> tuple[Any, ...]:
+def variants(func: object) -> tuple[Any, ...]:
     """Every function with the meaning of `func`, itself included."""
     if (name := operator_name(func)) is not None:
         return _variants_of(name)
@@ -141,7 +141,7 @@ def variants(func: Any) -> tuple[Any, ...]:
     return (func,)
 
 
-def _hands_over(func: Any) -> bool:
+def _hands_over(func: object) -> bool:
     """Whether a Python function, or one that it wraps, passes its calls to modes."""
     func = definition(func)
     code = getattr(func, "__code__", None)
@@ -177,7 +177,7 @@ def is_visible(func: Any) -> bool:
     return schemas.aten(func.__name__) is not None or any(func in group for group in listed)
 
 
-def seen_as(func: Any) -> tuple[Any, ...]:
+def seen_as(func: object) -> tuple[Any, ...]:
     """What a mode may receive when `func` is called. Raises if that is nothing."""
     func = normalised(func)
     if not callable(func):

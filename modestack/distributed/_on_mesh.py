@@ -91,7 +91,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
     def from_items(self, call: ms.Call) -> Any:
         """These read the memory of a list's items, and leave a tensor to operators."""
 
-        def readable(value: Any) -> Any:
+        def readable(value: object) -> Any:
             return value if isinstance(value, Tensor) else replaced(value, as_regular)
 
         kwargs = {name: readable(value) for name, value in call.kwargs.items()}

@@ -83,11 +83,11 @@ class CheckFinite(ms.Mode):
         return result
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _flaw(values: Any, inf: bool) -> str | None:
+def _flaw(values: object, inf: bool) -> str | None:
     """Says which of NaN and, with `inf`, inf is among `values`."""
     with no_torch_function():
         for value in leaves(values, (Tensor, numbers.Complex)):

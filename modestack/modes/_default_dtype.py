@@ -138,7 +138,7 @@ class DefaultDtype(ms.Mode):
         cast = torch.as_tensor(call[name], dtype=self.dtype, device=call["condition"].device)
         return call.proceed(**{name: cast})
 
-    def _make(self, call: ms.Call, data: Any) -> Any:
+    def _make(self, call: ms.Call, data: object) -> Any:
         """Makes a tensor of the dtype that `data` would have, if the default has a say in that."""
         if call["dtype"] is not None or call.kwargs.get("out") is not None:
             return call.proceed()
@@ -158,7 +158,7 @@ class DefaultDtype(ms.Mode):
         if _has_float_tensor(call):
             return call.proceed()
 
-        def cast(value: Any) -> Any:
+        def cast(value: object) -> Any:
             return value.to(self.dtype) if isinstance(value, Tensor) else value
 
         if not any(isinstance(v, Tensor) for v in _operands(call)):
@@ -169,7 +169,7 @@ class DefaultDtype(ms.Mode):
         return call.func(*map(cast, call.args), **kwargs)
 
 
-def _is_python_number(value: Any) -> bool:
+def _is_python_number(value: object) -> bool:
     """Ask this before `hasattr`, which Dynamo cannot answer for a dynamic size."""
     return isinstance(value, _INTEGERS) or type(value) in _FLOATS
 
@@ -183,7 +183,7 @@ def _kind(number: Any) -> Any:
     return number.item()  # NumPy's
 
 
-def _samples(data: Any) -> list[Any]:
+def _samples(data: object) -> list[Any]:
     """Elements of `data`, with at least one of each type. No elements at all count as floats."""
     if not isinstance(data, Sequence) or isinstance(data, str):
         return [data]

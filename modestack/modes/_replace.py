@@ -62,7 +62,7 @@ class Replace(ms.Mode):
 
 
 @precomputed
-def _handling(base: Any, *functions: Any) -> type[Replace]:
+def _handling(base: object, *functions: Any) -> type[Replace]:
     return _subclass(base, frozenset(functions))
 
 
@@ -70,7 +70,7 @@ def _handling(base: Any, *functions: Any) -> type[Replace]:
 def _subclass(base: type[Replace], functions: frozenset[Any]) -> type[Replace]:
     """Equal instances get the same class, and so share compiled graphs."""
 
-    def handler(func: Any) -> Callable[[Replace, ms.Call], Any]:
+    def handler(func: object) -> Callable[[Replace, ms.Call], Any]:
         @ms.handles(func)
         def replace(self: Replace, call: ms.Call) -> Any:
             return call.redirect(self._replacements[func])

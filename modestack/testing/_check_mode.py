@@ -145,7 +145,7 @@ def _choose(wanted: list[Probe], outcomes: dict[str, Any]) -> list[str]:
     return [form for form in dict.fromkeys(forms) if not isinstance(outcomes[form], Exception)]
 
 
-def _repeats(make_mode: MakeMode, source: str, outcome: Any) -> bool:
+def _repeats(make_mode: MakeMode, source: str, outcome: object) -> bool:
     """A mode with a generator of its own differs even from itself, which proves nothing."""
     return same(_trial(_twice, make_mode, function_of(source)), outcome)
 

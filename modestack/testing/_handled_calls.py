@@ -141,7 +141,7 @@ def _arguments_for(parameters: list[_Parameter]) -> Iterator[str]:
         yield from dict.fromkeys(map(", ".join, rows))
 
 
-def probe_for(func: Any) -> Probe | None:
+def probe_for(func: object) -> Probe | None:
     """A call of `func` that plain torch accepts, or None if none was found."""
     if any(part in name_of(func) for part in _NEVER):
         return None

@@ -111,7 +111,7 @@ def function_of(source: str) -> Any:
     return eval(f"lambda x, y, n: {source}", _namespace())
 
 
-def same(first: Any, second: Any) -> bool:
+def same(first: object, second: object) -> bool:
     if isinstance(first, Exception) or isinstance(second, Exception):
         return type(first) is type(second)
     try:
@@ -134,7 +134,7 @@ def _keywords(func: Any) -> Iterator[list[str]]:
         yield [{"self": "input"}.get(a.name, a.name) for a in schema if not a.keyword_only]
 
 
-def ways_to_call(callee: str, func: Any, source: str) -> Iterator[str]:
+def ways_to_call(callee: str, func: object, source: str) -> Iterator[str]:
     """By position, by keyword, and with only the first argument by position."""
     call: Any = ast.parse(f"f({source})", mode="eval").body
     arguments, rest = list(map(ast.unparse, call.args)), list(map(ast.unparse, call.keywords))

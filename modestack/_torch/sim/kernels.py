@@ -87,7 +87,7 @@ class _HostCall:
             f"{self.device} and {tensor.device}! (argument {parameter.name} of {self.op})"
         )
 
-    def to_device(self, result: Any) -> Any:
+    def to_device(self, result: object) -> Any:
         if isinstance(result, list | tuple):
             return type(result)(map(self.to_device, result))
         if not isinstance(result, Tensor):
@@ -133,7 +133,7 @@ def _rearrange(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(CPU_KERNEL, *args, **kwargs)
 
 
-def _copy(op: Op, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+def _copy(op: Op, target: Tensor, source: object, non_blocking: bool = False) -> Tensor:
     def host(value: Any) -> Any:
         is_ours = isinstance(value, Tensor) and value.device.type == "sim"
         return memory.on_host(value) if is_ours else value

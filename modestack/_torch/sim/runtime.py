@@ -163,7 +163,7 @@ def _make_to_follow_the_current_index() -> torch.library.Library:
     This puts Python into every `.to(device)`, so it waits until an index other than 0 is current.
     """
 
-    def with_index(value: Any) -> Any:
+    def with_index(value: object) -> Any:
         is_open = isinstance(value, torch.device) and value.type == "sim" and value.index is None
         return torch.device("sim", current_device()) if is_open else value
 

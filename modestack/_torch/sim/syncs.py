@@ -67,7 +67,7 @@ def _synchronizes(op: Any, given: dict[str, Any]) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def _copy_blocks(source: Any, target: torch.device, given: dict[str, Any]) -> bool:
+def _copy_blocks(source: object, target: torch.device, given: dict[str, Any]) -> bool:
     if given.get("non_blocking") or not isinstance(source, Tensor) or source.numel() == 0:
         return False
     return {source.device.type, target.type} == {"cpu", "sim"}

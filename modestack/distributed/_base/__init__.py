@@ -1,4 +1,4 @@
-"""What the rest of `distributed` stands on: layouts, sums of gradients and dry runs.
+"""What the rest of `distributed` stands on: layouts, groups, gradient sums and dry runs.
 
 It uses no other folder of `distributed`.
 """

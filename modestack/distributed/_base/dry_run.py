@@ -70,7 +70,7 @@ def dry_run(call: ms.Call, shape: Sequence[int], order: Sequence[int] | None = N
     """
     x = call["input"]
 
-    def dummy(place: int | str, value: Any) -> Any:
+    def dummy(place: int | str, value: object) -> Any:
         if place in (0, "input", "self"):  # Identity would not do: `x` may be the weight too.
             return dummy_zeros(x, shape, order or range(len(shape)))
         if isinstance(value, DTensor):

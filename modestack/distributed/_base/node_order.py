@@ -49,7 +49,7 @@ def keep_ranks_in_order() -> None:
 
 @skip_own_frame
 def _run_in_order(
-    run: Callable[[], Any], roots: Any, grads: Any, create_graph: bool, inputs: Any
+    run: Callable[[], Any], roots: Any, grads: Any, create_graph: bool, inputs: object
 ) -> Any:
     nodes = _behind([*roots, *grads])
     if not any(map(_is_distributed, nodes)):

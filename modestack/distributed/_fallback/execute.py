@@ -49,7 +49,7 @@ def execute(
                 local_of(tensor).copy_(move(local, wanted, spec))
             pass_on(tensor)
 
-    def finish(result: Any, spec: Spec | None) -> Any:
+    def finish(result: object, spec: Spec | None) -> Any:
         if not isinstance(result, Tensor) or result.layout != torch.strided:
             return result
         if id(result) in owners:

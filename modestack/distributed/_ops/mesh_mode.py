@@ -74,7 +74,7 @@ class MeshMode(ms.Mode):
         self._process = os.getpid()
         self._untracked: WeakValueDictionary[int, DTensor] = WeakValueDictionary()
 
-    def _tracked(self, result: Any) -> Any:
+    def _tracked(self, result: object) -> Any:
         """What an `autograd.Function` makes gets its node only if it is returned.
 
         No mode sees that happen, so its results are kept here to be hooked later.

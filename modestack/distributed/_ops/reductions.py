@@ -89,7 +89,7 @@ class Reductions(MeshMode):
 
 
 def _reduction_arguments(
-    input: DTensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    input: DTensor, dim: object = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> tuple[DTensor, Any, bool, torch.dtype | None]:
     """Rarer argument names, such as `axis=`, raise TypeError here."""
     return input, dim, keepdim, dtype

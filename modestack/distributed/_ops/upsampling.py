@@ -138,7 +138,7 @@ def _measure(call: ms.Call, layout: Layout, outputs: tuple[int, ...], dim: int) 
     channels = min(layout.shape[1], 4) if width == 1 else 1
     across = min(outputs[1 - dim], 128) if width == 1 and len(outputs) == 2 else 2
 
-    def along(value: Any, others: Any) -> list[Any]:
+    def along(value: object, others: object) -> list[Any]:
         return [value if i == dim else others for i in range(len(outputs))]
 
     inputs = torch.arange(size, device=x.device)
