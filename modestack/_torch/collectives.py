@@ -26,7 +26,6 @@ with private_names():
         _get_dispatch_mode,
         _TorchDispatchModeKey,
     )
-    from torch.distributed.distributed_c10d import _world
     from torch.fx.node import has_side_effect
 
 __all__ = ["has_side_effect"]
@@ -63,21 +62,36 @@ def is_capturing(device: torch.device) -> bool:
     return ask is not None and bool(ask())
 
 
-@cache
-def intercept_batch_ends(
-    intercept: Callable[[dist.ProcessGroup, Callable[[], dist.Work | None]], dist.Work | None],
-) -> None:
-    """From now on `intercept(group, end)` is called to end each batch, and gives its `Work`.
+# It takes the group, the type of device, and a function that carries on with the call.
+BatchHook = Callable[[dist.ProcessGroup, str, Callable[[], dist.Work | None]], dist.Work | None]
 
-    On NCCL that is the batch's only `Work`, and it does not pass through the dispatcher.
+
+def intercept_batches(start: BatchHook, end: BatchHook, is_backend: bool = False) -> None:
+    """From now on these are called to start and to end each batch. A backend's are called last.
+
+    A batch's members are launched at its end, which gives their only usable `Work`. Neither call
+    passes through the dispatcher.
     """
-    end = dist.ProcessGroup._end_coalescing
+    for name, hook in (("_start_coalescing", start), ("_end_coalescing", end)):
+        hooks = _hooks_of(name)
+        hooks.insert(0 if is_backend else len(hooks), hook)
 
-    @wraps(end)
-    def end_coalescing(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        return intercept(group, partial(end, group, *args, **kwargs))
 
-    dist.ProcessGroup._end_coalescing = end_coalescing  # type: ignore[assignment,method-assign]
+@cache
+def _hooks_of(name: str) -> list[BatchHook]:
+    """Wraps a method of `ProcessGroup` in the hooks of the returned list, innermost first."""
+    original = getattr(dist.ProcessGroup, name)
+    hooks: list[BatchHook] = []
+
+    @wraps(original)
+    def method(group: dist.ProcessGroup, device_type: torch.device) -> dist.Work | None:
+        call: Callable[[], dist.Work | None] = partial(original, group, device_type)
+        for hook in hooks:
+            call = partial(hook, group, torch.device(device_type).type, call)
+        return call()
+
+    setattr(dist.ProcessGroup, name, method)
+    return hooks
 
 
 _LISTS_OF_LISTS = ("allgather_", "allgather_coalesced_", "gather_", "reduce_scatter_", "scatter_")
@@ -118,11 +132,6 @@ def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.L
             below = _dispatch_keyset_full_after(key)
             library.impl(op, partial(kernel, op, below), key.name, with_keyset=True)
     return library
-
-
-def is_batching() -> bool:
-    """Whether collectives are being collected into a batch, which starts only at its end."""
-    return bool(_world.pg_coalesce_state)
 
 
 class PythonWork(dist.Work):

@@ -103,6 +103,10 @@ class _Block(AbstractContextManager[None]):
         self._open: list[tuple[ExitStack, Owner]] = []
 
     @override
+    def __repr__(self) -> str:
+        return "auto_wait()"
+
+    @override
     def __enter__(self) -> None:
         with ExitStack() as scopes:
             # Lowest, so that it also sees what other modes' handlers read.

@@ -14,11 +14,13 @@ from modestack.distributed._async.pending import Collective
 class Handle(PythonWork):
     """It may be dropped, or waited for any number of times."""
 
-    def __init__(self, collective: Collective, outputs: list[Tensor] | None = None) -> None:
+    def __init__(
+        self, collective: Collective, work: dist.Work, outputs: list[Tensor] | None = None
+    ) -> None:
         """`outputs` are the caller's tensors, if torch's `Work` knows only contiguous copies."""
         super().__init__()
         self.collective = collective
-        self._work: Any = collective.work
+        self._work: Any = work
         self._outputs = outputs
         collective.handle = self
 

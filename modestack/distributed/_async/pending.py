@@ -114,12 +114,15 @@ class Collective:
         try:
             with writing_with_modes_disabled(self._tensors):  # Gloo's reduce-scatter copies here.
                 work.wait(timeout) if timeout else work.wait()
-            self._copy_back()
+            self.finish()
         except RuntimeError as error:
             if timeout and not work.is_completed():
                 raise  # Only this wait has run out.
             self.failure = str(error)
-            return
+
+    def finish(self) -> None:
+        """Copies results back and lets go. The current stream must be ordered after it already."""
+        self._copy_back()
         if self.device is not None:
             stream = torch.accelerator.current_stream(self.device)
             self._streams.add(stream)

@@ -10,8 +10,7 @@ from torch import Tensor
 from modestack._torch.collectives import (
     group_of,
     has_side_effect,
-    intercept_batch_ends,
-    is_batching,
+    intercept_batches,
     is_broadcast_source,
     is_tracing,
     retarget_traced_call,
@@ -26,8 +25,9 @@ from modestack.distributed._async.draining import make_room, wait_for_all
 from modestack.distributed._async.handle import Handle
 from modestack.distributed._async.pending import Collective, Owner, use
 
-# NCCL gives no `Work` for the members of a batch, but one for all of them when the batch ends.
-_open_batches: dict[dist.ProcessGroup | None, Collective] = {}
+# By group and type of device. One `Collective` stands for all the members that we see of a batch,
+# and is None until the first.
+_open_batches: dict[tuple[dist.ProcessGroup | None, str], Collective | None] = {}
 
 
 def start(
@@ -44,7 +44,9 @@ def start(
     if not (reads or writes):
         return op.op(*args, **kwargs)
     use(reads, writes)
-    is_async = arguments.get("async_op", True)
+    batch = _batch_for(op, arguments, (reads or writes)[0]) if _open_batches else None
+    # Even a blocking member of a batch is launched only when the batch ends.
+    is_async = arguments.get("async_op", True) or batch is not None
     if is_async:
         make_room()
     # Gloo and NCCL take an address and a count. Given strides, they raise or use the wrong memory.
@@ -61,13 +63,15 @@ def start(
     copy_back = [(t, copies[id(t)]) for t in writes if id(t) in copies]
     boxed = result[-1] if isinstance(result, tuple) else result
     work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
-    collective = _collective_for(op, arguments, work, (reads or writes)[0])
+    collective = batch or _collective_for(op, arguments, work, (reads or writes)[0])
 
     # A copy that is left for later is hidden from tracers, and cannot be made on fake tensors.
-    later = is_async and not (copy_back and (is_tracing() or is_wrapper(writes[0])))
+    later = is_async and not (copy_back and (is_tracing() or is_wrapper(copy_back[0][0])))
     if collective is not None and not collective.is_waited:
         if work is not None and (copy_back or not isinstance(work, Handle)):
-            boxed = Handle(collective, writes if copy_back else None).boxed()
+            boxed = Handle(
+                collective, collective.work or work, writes if copy_back else None
+            ).boxed()
         if copies or not isinstance(work, Handle):
             collective.add([*reads, *copies.values()], writes, _aliased(copy_back) if later else [])
         collective.join(owner)
@@ -117,32 +121,56 @@ def _collective_for(
     """None if the call is over, or runs on the current stream."""
     if isinstance(work, Handle):  # An outer block, or a CommTensor, has seen it already.
         return work.collective
-    if work is None and not (arguments.get("async_op", True) and is_batching()):
-        return None
-    group = group_of(arguments)
-    if work is None and group in _open_batches:
-        return _open_batches[group]
-    with no_torch_function():
-        device = tensor.device
-    if group is None or device.type in ("cpu", "meta") or is_wrapper(tensor):
-        collective = Collective(op.name, None, uses_streams=False)
-    else:
-        collective = Collective(op.name, device, uses_streams(group, device))
     if work is None:
-        _open_batches[group] = collective
-        intercept_batch_ends(_end_batch)
-    else:
-        collective.work, collective.note_wait = work, trace_wait(op.op)
+        return None
+    collective = _new_collective(op, group_of(arguments), tensor)
+    collective.work, collective.note_wait = work, trace_wait(op.op)
     return collective
 
 
-def _end_batch(group: dist.ProcessGroup, end: Callable[[], dist.Work | None]) -> dist.Work | None:
-    batch = _open_batches.pop(group, None)
+def _new_collective(op: Operator, group: dist.ProcessGroup | None, tensor: Tensor) -> Collective:
+    with no_torch_function():
+        device = tensor.device
+    if group is None or device.type in ("cpu", "meta") or is_wrapper(tensor):
+        return Collective(op.name, None, uses_streams=False)
+    return Collective(op.name, device, uses_streams(group, device))
+
+
+def _batch_for(op: Operator, arguments: dict[str, Any], tensor: Tensor) -> Collective | None:
+    """The open batch that a call will join. A member's own `Work`, if any, orders nothing."""
+    with no_torch_function():
+        # A subclass, such as `CommTensor`, has the device and the streams of what it holds.
+        while inner := inner_tensors(tensor):
+            tensor = inner[0]
+        key = group_of(arguments), tensor.device.type
+    if key in _open_batches and _open_batches[key] is None:
+        _open_batches[key] = _new_collective(op, key[0], tensor)
+    return _open_batches.get(key)
+
+
+def _start_batch(
+    group: dist.ProcessGroup, device_type: str, start: Callable[[], dist.Work | None]
+) -> None:
+    start()
+    _open_batches.setdefault((group, device_type))  # An exception may have left the last one open.
+
+
+def _end_batch(
+    group: dist.ProcessGroup, device_type: str, end: Callable[[], dist.Work | None]
+) -> dist.Work | None:
+    batch = _open_batches.pop((group, device_type), None)
     if batch is None:
         return end()
     try:
-        batch.work = end()
-    finally:
-        if batch.work is None:
-            batch.release()
-    return None if batch.work is None else Handle(batch)
+        work = batch.work = end()
+    except BaseException:
+        batch.release()
+        raise
+    if work is None:  # A batch of blocking calls runs on the current stream.
+        batch.finish()
+        return None
+    return Handle(batch, work)
+
+
+# This cannot wait for the first block or `CommTensor`, which may be made inside a batch.
+intercept_batches(_start_batch, _end_batch)

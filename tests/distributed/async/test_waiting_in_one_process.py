@@ -267,3 +267,7 @@ def test_no_torch_function_reads_data_that_has_not_arrived(wrap):
             finish_all()
     assert not wrong, "\n".join(map(str, wrong.items()))
     assert compared > 1000
+
+
+def test_a_block_prints_as_the_call_that_made_it():
+    assert repr(auto_wait()) == "auto_wait()"

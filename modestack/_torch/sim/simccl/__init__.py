@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from modestack._torch.collectives import intercept_batches
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.sim import memory, runtime
 from modestack._torch.sim.simccl import backend, collectives
@@ -24,8 +25,11 @@ def register() -> torch.library.Library:
     dist.Backend.register_backend("simccl", backend.create, extended_api=True, devices=["sim"])
     dist.Backend.default_device_backend_map["sim"] = "simccl"
     runtime.on_synchronize.append(backend.synchronize)
-    for name, method in backend.BATCH_METHODS.items():
-        setattr(dist.ProcessGroup, name, _for_simccl(getattr(dist.ProcessGroup, name), method))
+    intercept_batches(
+        functools.partial(_for_simccl, backend.Backend.start_batch),
+        functools.partial(_for_simccl, backend.Backend.end_batch),
+        is_backend=True,
+    )
 
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
@@ -37,15 +41,15 @@ def register() -> torch.library.Library:
     return library
 
 
-def _for_simccl(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def _for_simccl(
+    ours: Callable[[backend.Backend], dist.Work | None],
+    group: dist.ProcessGroup,
+    device_type: str,
+    original: Callable[[], dist.Work | None],
+) -> dist.Work | None:
     """A batch starts and ends in C++ methods of the backend, which Python cannot override."""
-
-    @functools.wraps(original)
-    def method(group: dist.ProcessGroup, device_type: torch.device) -> Any:
-        found = backend.of(group) if torch.device(device_type).type == "sim" else None
-        return original(group, device_type) if found is None else ours(found)
-
-    return method
+    found = backend.of(group) if device_type == "sim" else None
+    return original() if found is None else ours(found)
 
 
 @skip_frame

@@ -135,6 +135,7 @@ class Backend(ProcessGroupGloo):
         self._connections: dict[str, Call] = {}
         self._joined_in_batch = torch.zeros(0, device=memory.CPU)
         self._batch: list[Plan | Exception] | None = None
+        self._batch_is_async = True
 
     @override
     def name(self) -> str:
@@ -146,6 +147,7 @@ class Backend(ProcessGroupGloo):
         """Starts `plan`, which is a send or a receive if it has a `peer`."""
         if self._batch is not None:
             self._batch.append(plan)
+            self._batch_is_async = async_op  # On NCCL the last member decides.
             return None
         communicator = self._everyone
         if peer is not None and not self.is_bound:  # these get a communicator for the two alone
@@ -187,7 +189,11 @@ class Backend(ProcessGroupGloo):
             connection = self._connect(self._everyone, plan.name, in_batch=True)
             if connection is not None and connection.is_first_batch:
                 self._require_every_rank(connection)
-        return Work(_submit(self._everyone, plan), [], is_coalesced=True)
+        call = _submit(self._everyone, plan)
+        if self._batch_is_async:
+            return Work(call, [], is_coalesced=True)
+        _wait(call)
+        return None
 
     def _connect(
         self, communicator: Communicator, name: str, in_batch: bool = False
@@ -232,9 +238,6 @@ class Backend(ProcessGroupGloo):
             f"builds the communicator, or NCCL can hang: {why.rstrip('.')}. Run a collective on "
             "the group first."
         )
-
-
-BATCH_METHODS = {"_start_coalescing": Backend.start_batch, "_end_coalescing": Backend.end_batch}
 
 
 def _submit(communicator: Communicator, plan: Plan) -> Call:
