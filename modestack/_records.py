@@ -40,8 +40,8 @@ class StackRecord(_WeaklyReferable):
     enabled: bool = field(default=False, init=False)
     thread_wide: bool = field(default=False, init=False)
     """Whether it outlasts the task or generator that opened it."""
-    inherited: bool = field(default=False, init=False)
-    """Whether it is a task's copy of a record of its creator's."""
+    original: "StackRecord | None" = field(default=None, init=False)
+    """For a task's copy of a record of its creator's, the record that the scope itself opened."""
     inside: frozenset[int] = field(default=frozenset(), init=False)
     """For a record that went beneath open suspensions, their serials: they do not hide it."""
     weak: dict[str, weakref.ref[Any]] | None = field(default=None, init=False)

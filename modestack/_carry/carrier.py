@@ -19,7 +19,7 @@ from modestack._records import (
 from modestack._stack.state import State, hidden
 from modestack._stack.sync import commit, read
 from modestack._torch.dynamo import skip_frame, skip_own_frame
-from modestack._torch.function_modes import DeviceContext
+from modestack._torch.function_modes import DeviceContext, storage
 
 _T = TypeVar("_T")
 
@@ -56,10 +56,11 @@ class Carrier:
 
     @skip_own_frame
     def run(self, step: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        outer, marker = _start(self)
+        outer, marker, old = _start(self)
         try:
             try:
-                self._swap_in(outer, marker)
+                while not self._swap_in(outer, marker, old):
+                    outer, marker, old = _start(self)
                 return step(*args, **kwargs)
             finally:
                 self._swap_out(outer, marker)
@@ -68,23 +69,28 @@ class Carrier:
             raise
 
     @skip_frame
-    def _swap_in(self, outer: State, marker: Marker) -> None:
+    def _swap_in(self, outer: State, marker: Marker, old: object) -> bool:
         shared = [r for r in outer.records if r.thread_wide] if self.detached else outer.records
         if not self.own and len(shared) == len(outer.records):
-            commit(outer.with_opened((marker,)))
-        else:
-            records = _merged([*shared, marker], self.own, self.beneath)
-            commit(outer.with_records(records, {**outer.missing, **self.missing}))
+            return commit(outer.with_opened((marker,)), replacing=old)
+        records = _merged([*shared, marker], self.own, self.beneath)
+        return commit(outer.with_records(records, {**outer.missing, **self.missing}), replacing=old)
 
     @skip_frame
     def _swap_out(self, outer: State, marker: Marker) -> None:
         """Does nothing unless `marker` shows that this work's scopes are swapped in."""
-        state = read()
+        while True:
+            old = storage().get("modestack_state")
+            new = self._taken_out(read(), outer, marker)
+            if new is None or commit(new, replacing=old):
+                return
+
+    def _taken_out(self, state: State, outer: State, marker: Marker) -> State | None:
+        """Keeps this work's scopes, and returns the state without them."""
         if state.before is outer and state.opened[0] is marker:
-            commit(outer)
-            return
+            return outer
         if marker not in state.records:
-            return
+            return None
         theirs = [record for record in outer.records if not record.thread_wide]
         not_own = {marker, *theirs}
         own = [r for r in state.records if not r.thread_wide and r not in not_own]
@@ -94,24 +100,27 @@ class Carrier:
         self.own, self.beneath = own, _successors(own, state.records)
         self.missing = {record: state.missing[record] for record in own if record in state.missing}
         if tuple(rest) == outer.records and not state.missing:
-            commit(outer)
-        else:
-            commit(state.with_records(rest, {**outer.missing, **state.missing}))
+            return outer
+        return state.with_records(rest, {**outer.missing, **state.missing})
 
 
 @skip_frame
-def _start(carrier: Carrier) -> tuple[State, Marker]:
-    return read(), Marker(carrier, None)
+def _start(carrier: Carrier) -> tuple[State, Marker, object]:
+    old = storage().get("modestack_state")
+    return read(), Marker(carrier, None), old
 
 
 def _inherited(state: State) -> list[StackRecord]:
     """The records for a new task: the thread's own, and copies of its creator's scopes.
 
     What the creator itself inherited, nobody will leave. Of that we keep only what still has an
-    effect, or a chain of tasks that each start the next inside a scope would grow for ever.
+    effect, or a chain of tasks that each start the next inside a scope would grow for ever. Any
+    mode may have one. So it goes only if its opener has left it, and the line that opened it has
+    since opened another of its class.
     """
     suspended = hidden(state.records)
     overridden: set[object] = set()
+    latest: dict[object, int] = {}
     records = []
     for record in reversed(state.records):
         if record.thread_wide:
@@ -119,7 +128,12 @@ def _inherited(state: State) -> list[StackRecord]:
             continue
         if record in state.missing or type(record.owner) is Carrier:
             continue
-        if record.inherited:
+        if isinstance(record, ModeRecord) and record not in suspended:
+            newest = latest.setdefault((type(record.mode), record.site), record.serial)
+            ended = record.original is not None and record.original.closed
+            if ended and newest != record.serial:
+                continue
+        if record.original is not None:
             if record in suspended or isinstance(record, Marker):
                 continue
             effect = _effect(record)
@@ -129,7 +143,7 @@ def _inherited(state: State) -> list[StackRecord]:
                 overridden.discard(DeviceContext)
             else:
                 overridden.add(effect)
-        records.append(record.copy(inherited=True))
+        records.append(record.copy(original=record.original or record))
     return records[::-1]
 
 

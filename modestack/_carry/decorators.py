@@ -72,6 +72,12 @@ def _scope_construction(cls: Any, scope: _Scope | None) -> None:
 
     @functools.wraps(cls.__init__)
     def inherited(self: object, *args: Any, **kwargs: Any) -> None:
+        # `dataclass` writes no `__init__` for a class that has one, as `cls` now does.
+        if getattr(vars(cls).get("__dataclass_params__"), "init", False):
+            raise TypeError(
+                f"@dataclass came too late to give {cls.__name__} its __init__: write it below "
+                "modestack's decorator, directly above the class"
+            )
         super(cls, self).__init__(*args, **kwargs)
 
     has_new = cls.__new__ is not object.__new__

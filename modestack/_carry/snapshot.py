@@ -77,7 +77,7 @@ def frozen(records: Iterable[StackRecord]) -> tuple[StackRecord, ...]:
     return tuple(
         StandaloneMode(None, None, record.mode)
         if isinstance(record, ExternalMode)
-        else record.copy(owner=None, thread_wide=False, inherited=False, inside=frozenset())
+        else record.copy(owner=None, thread_wide=False, original=None, inside=frozenset())
         for record in records
         if record not in outer_scopes
     )

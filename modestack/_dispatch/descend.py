@@ -5,6 +5,7 @@ a `Descent` at the bottom, just above the device, as it passes the call on. If t
 far, the `Descent` runs the function's body under the device and the descending modes alone.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from typing_extensions import override
 from modestack._dispatch import under_compile
 from modestack._dispatch.call import Call
 from modestack._dispatch.device_mode import BACKWARD, enter
-from modestack._torch.dynamo import skip_frame
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_bodies import body
 from modestack._torch.function_modes import (
     DeviceContext,
@@ -24,6 +25,9 @@ from modestack._torch.function_modes import (
     entry_at,
     replace,
 )
+
+keeping_settings: Callable[..., Any] = operator.call
+"""Runs a body so that a mode that it enables stays on. `_stack`, which lies above us, sets it."""
 
 
 def can_descend(func: object) -> bool:
@@ -49,7 +53,10 @@ class Descent(TorchFunctionMode):
         stack = entries()
         devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
         inner = [*devices, *self.modes]
-        return call_under([*stack, self], enter, func, types, args, kwargs or {}, inner)
+        arguments = ([*stack, self], enter, func, types, args, kwargs or {}, inner)
+        if is_dynamo_compiling():
+            return call_under(*arguments)
+        return keeping_settings(call_under, *arguments)
 
 
 class _Descending(Call):

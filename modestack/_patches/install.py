@@ -23,7 +23,7 @@ from modestack._torch.dynamo import called_by_graph, skip_frame
 from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_modes import DeviceContext
-from modestack._torch.patch_points import CheckpointFrame, rewrap_recomputed
+from modestack._torch.patch_points import CheckpointFrame, interrupt_safe, rewrap_recomputed
 
 
 class _Patch(NamedTuple):
@@ -37,6 +37,7 @@ def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
     yield _Patch(torch.set_default_device, "__code__", lambda _: setter.__code__)
     yield _Patch(torch.get_default_device, "__code__", lambda _: getter.__code__)
     yield _Patch(DeviceContext, "__torch_function__", lambda _: DeviceMode.__torch_function__)
+    yield _Patch(torch.overrides, "_pop_mode_temporarily", interrupt_safe)
     yield _Patch(torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward)
     yield _Patch(CheckpointFrame, "__init__", _checkpoint_frame)
     for module in MODULES:

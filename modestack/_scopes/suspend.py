@@ -51,6 +51,10 @@ class suspend(_Suspending):
 class suspend_all(_Suspending):
     """As `suspend`, for every layer and the device too, so that torch runs at its bare speed."""
 
+    @skip_frame
+    def __init__(self) -> None:
+        super().__init__()  # Python's error for an unwanted argument names this method's class.
+
     @override
     def __repr__(self) -> str:
         return "modestack.suspend_all()"

@@ -8,10 +8,10 @@ from types import TracebackType
 import torch
 
 from modestack._callsite import Site, caller, where
-from modestack._dispatch import mode_group
+from modestack._dispatch import descend, mode_group
 from modestack._dispatch.device_mode import device_of
 from modestack._errors import StackError
-from modestack._records import ExternalMode, Restoration, StackRecord
+from modestack._records import DefaultDevice, ExternalMode, Restoration, StackRecord
 from modestack._stack.bypass import close_in_place
 from modestack._stack.state import PinnedDevice, State, with_default
 from modestack._stack.sync import commit, entries_are_held, next_serial, read
@@ -59,13 +59,15 @@ def open_scope(
 ) -> None:
     """Adds the records of one scope, on top unless `place` puts them elsewhere."""
     stored = storage()
+    old = stored.get("modestack_state")
     state = read(stored)
     if before_opening is not None:
         before_opening(state)
     serial = next_serial()  # This comes after `read`, which numbers what is missing already.
     for record in records:
         record.serial = serial
-    commit(place(state, records), stored)
+    if not commit(place(state, records), stored, old):
+        open_scope(records, place)
 
 
 def leave(owner: object, error: BaseException | None) -> tuple[Sequence[StackRecord], str | None]:
@@ -74,15 +76,17 @@ def leave(owner: object, error: BaseException | None) -> tuple[Sequence[StackRec
     Returns the records that it removed, and any message for `report`.
     """
     stored = storage()
+    old = stored.get("modestack_state")
     state = read(stored)
     scope: Sequence[StackRecord] = state.opened
     error_message = None
     if state.before is not None and scope[0].owner is owner and not state.missing:
-        commit(state.before, stored)
+        done = commit(state.before, stored, old)
     else:
         state, scope, error_message = _check_exit(state, owner, error)
-        if scope:
-            commit(_without_scope(state, scope))
+        done = not scope or commit(_without_scope(state, scope), stored, old)
+    if not done:
+        return leave(owner, error)
     for record in scope:
         record.closed = True
     return scope, error_message
@@ -155,7 +159,7 @@ def _close_elsewhere(owner: object) -> bool:
         found
         for found in gc.get_referrers(owner)
         if isinstance(found, StackRecord) and found.owner is owner and found.site == site
-        if not found.closed and not found.inherited
+        if not found.closed and found.original is None
     ]
     if len({record.serial for record in records}) != 1:
         return False
@@ -177,6 +181,28 @@ def _close_handlers_scopes(layer: StackRecord) -> None:
 
 
 mode_group.after_interrupt = _close_handlers_scopes
+
+
+def _keeping_settings(run: Callable[..., object], *args: object) -> object:
+    """`run` puts back the stack that it found. A default or a mode that it enables must last."""
+    old = storage().get("modestack_state")
+    try:
+        return run(*args)
+    finally:
+        if (left := storage().get("modestack_state")) is not old:
+            before = set(old.records if old else ())
+            state = read()
+            new = {r for r in left.records if r not in before and _is_setting(r)}
+            if not new.isdisjoint(state.missing):
+                missing = {r: since for r, since in state.missing.items() if r not in new}
+                commit(state.with_records(state.records, missing))
+
+
+def _is_setting(record: StackRecord) -> bool:
+    return record.enabled or isinstance(record, DefaultDevice)
+
+
+descend.keeping_settings = _keeping_settings
 
 
 def _name(owner: object, scope: Sequence[StackRecord]) -> str:
@@ -233,12 +259,25 @@ def check_invariants() -> None:
 
 def set_default(device: torch.device | None, site: Site | None) -> torch.device | None:
     """Replaces the default, and returns the old one."""
-    state = read()
+    stored = storage()
+    replacing = stored.get("modestack_state")
+    state = read(stored)
     records, old = with_default(state.records, device, site)
     # If the old default's entry is missing, it is given up.
-    commit(State((), state.stack, state.missing, None, None).with_records(records))
+    new = State((), state.stack, state.missing, None, None).with_records(records)
+    try:
+        if not commit(new, stored, replacing):
+            return set_default(device, site)
+        _finish_setting(device, old)
+    except KeyboardInterrupt:
+        if stored.get("modestack_state") is not replacing:  # It came after the commit.
+            _finish_setting(device, old)
+        raise
+    return None if old is None else old.device
+
+
+def _finish_setting(device: torch.device | None, old: StackRecord | None) -> None:
     if not in_backward():  # There the old default comes back when the hook ends.
         set_current_device(device)
         if old is not None:
             old.closed = True
-    return None if old is None else old.device

@@ -48,6 +48,7 @@ from modestack._torch.function_modes import (
 _Storage = dict[str, Any]  # A caller that has this at hand may pass it, to save looking it up.
 
 next_serial = count(1).__next__
+_ANY = object()
 
 
 def read(stored: _Storage | None = None) -> State:
@@ -67,8 +68,12 @@ def read(stored: _Storage | None = None) -> State:
     return state if matches else _reconcile(state, context)
 
 
-def commit(state: State, stored: _Storage | None = None) -> None:
-    """Makes `state` the thread's. If this is interrupted, it has done so wholly or not at all."""
+def commit(state: State, stored: _Storage | None = None, replacing: object = _ANY) -> bool:
+    """Makes `state` the thread's. If this is interrupted, it has done so wholly or not at all.
+
+    A signal handler may make a change of its own after `read`. `replacing` is what was stored
+    before `read`. If it is no longer there, this does nothing and returns False.
+    """
     stored = stored or storage()
     records = state.records
     kept: StoredState = state
@@ -77,9 +82,11 @@ def commit(state: State, stored: _Storage | None = None) -> None:
     if records and type(records[-1]) is ExternalMode:
         kept = _without_top_externals(state)
     steps = chain(pop_all, map(push, state.stack)) if state.stack else pop_all
+    # No call is made, so no signal handler can run, from here until the stack has been written.
     # Freeing the old state could run a mode's `__del__`, so that waits until we return.
-    _ = stored.get("modestack_state")
-    # No signal handler can run from here until the stack has been written.
+    old = stored["modestack_state"] if "modestack_state" in stored else None  # noqa: SIM401
+    if replacing is not old and replacing is not _ANY:
+        return False
     stored["modestack_state"] = kept
     stored["device_context"] = state.context
     exhaust(steps)
@@ -88,6 +95,7 @@ def commit(state: State, stored: _Storage | None = None) -> None:
         if record.closed and record not in state.missing:
             commit(read())
             break
+    return True
 
 
 def sweep() -> None:

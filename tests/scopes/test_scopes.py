@@ -1,5 +1,6 @@
 """`use`, `enable`, `suspend`, and looking at the stack."""
 
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -375,3 +376,24 @@ def test_enable_and_decorators_name_the_users_file():
     layers = ms.use(Idle())(ms.device("meta")(ms.stack))()
     handle.remove()
     assert [layer.opened_at.rpartition(":")[0] for layer in layers] == [__file__] * 3
+
+
+def test_suspend_all_refuses_an_argument_under_its_own_name():
+    with pytest.raises(TypeError, match=r"^suspend_all"):
+        ms.suspend_all(print)
+
+
+def test_dataclass_must_come_before_a_scope_decorates_the_class():
+    @ms.device("meta")
+    @dataclasses.dataclass
+    class Right:
+        weight: torch.Tensor = dataclasses.field(default_factory=lambda: torch.ones(1))
+
+    @dataclasses.dataclass
+    @ms.device("meta")
+    class Wrong:
+        size: int = 1
+
+    assert Right().weight.is_meta
+    with pytest.raises(TypeError, match="write it below"):
+        Wrong()

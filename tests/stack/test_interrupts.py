@@ -3,6 +3,7 @@
 import itertools
 import random
 import signal
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -164,3 +165,55 @@ def test_real_signals():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("call", [lambda: F.relu(X), lambda: F.softsign(X)])
+def test_after_install_an_interrupt_in_a_python_function_loses_no_mode(installed, call):
+    with surroundings():
+        before = raw_stack()
+        for point in itertools.count():
+            stopped = interrupted(call, point)
+            assert raw_stack() == before, point
+            if not stopped:
+                break
+        with pytest.raises(IndexError):
+            F.softmax(X, dim=3)
+        assert raw_stack() == before
+
+
+def test_an_interrupted_setter_keeps_the_compilers_copy_of_the_default_true():
+    for point in itertools.count():
+        ms.set_default_device("cpu")
+        stopped = interrupted(lambda: ms.set_default_device("meta"), point)
+        assert torch.utils._device.CURRENT_DEVICE.type == lands_on(), point
+        if not stopped:
+            break
+    ms.set_default_device(None)
+
+
+def open_and_close():
+    with ms.device("cpu"), ms.use(Idle()):
+        pass
+
+
+@pytest.mark.parametrize(
+    "change", [open_and_close, lambda: list(steps()), lambda: ms.set_default_device(None)]
+)
+def test_a_mode_that_a_signal_handler_enables_during_a_change_stays_on(change):
+    def signal_at_point(frame, event, _):
+        if event in ("call", "c_return") and next(events) == point:
+            handles.append(ms.enable(Scale(5)))
+
+    for point in itertools.count():
+        events, handles = itertools.count(), []
+        sys.setprofile(signal_at_point)
+        try:
+            change()
+        finally:
+            sys.setprofile(None)
+        if not handles:
+            break
+        assert seen() == ("cpu", [Scale], 5), point
+        handles[0].remove()
+        assert raw_stack() == []
+    assert point > 10

@@ -254,3 +254,42 @@ def test_torchs_scope_stays_overridden_while_any_later_one_of_ours_is_open(colle
         assert lands_on() == "cpu"
         inside_a_call(generators.pop().close)
         assert lands_on() == "meta"
+
+
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_what_the_body_of_a_descended_function_sets_lasts(default):
+    def distance(a, b):
+        if not handles:
+            handles.append(ms.enable(Scale(3)))
+            ms.set_default_device("meta")
+        return a - b
+
+    handles = []
+    ms.set_default_device(default)
+    with Idle() as idle, Spy(descend=True) as spy:
+        torch.nn.functional.triplet_margin_with_distance_loss(X, X, X, distance_function=distance)
+        assert (lands_on(), torch.ones(1, device="cpu").item()) == ("meta", 3)
+        assert modes_on()[1:] == [idle, spy]
+    handles[0].remove()
+    assert ms.set_default_device(None) == torch.device("meta")
+    assert raw_stack() == []
+
+
+@pytest.mark.parametrize(("waits", "steps", "factor"), [(False, 400, 2), (True, 5, 32)])
+def test_a_chain_of_tasks_piles_up_only_the_modes_that_are_open(installed, waits, steps, factor):
+    async def step(remaining, done):
+        if not remaining:
+            return done.set_result(torch.ones(1).item())
+        with Scale(2):
+            tasks.append(asyncio.create_task(step(remaining - 1, done)))
+            if waits:
+                await tasks[-1]
+
+    async def main():
+        done = asyncio.get_running_loop().create_future()
+        with Scale(3):
+            tasks.append(asyncio.create_task(step(steps, done)))
+        return await done
+
+    tasks = []
+    assert asyncio.run(main()) == 3 * factor
