@@ -16,13 +16,13 @@ _HELPERS = 32  # how many frames deep a layer may be when it passes a call on
 def caller() -> Site:
     """The user's line that is opening a scope. Every scope asks, so this looks at little."""
     frame = sys._getframe(2)
-    while frame.f_back is not None and (
-        frame.f_code.co_name == "__enter__"
-        or (module := frame.f_globals.get("__name__") or "").startswith("modestack._")
-        or module in ("contextlib", "torch")
-    ):
+    while (
+        (code := frame.f_code).co_name == "__enter__"
+        or (module := frame.f_globals.get("__name__") or "") in {"contextlib", "torch"}
+        or ("modestack._" in module and module.startswith("modestack._"))  # `in` is quicker.
+    ) and frame.f_back is not None:
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return code.co_filename, frame.f_lineno
 
 
 def where(site: Site | None) -> str | None:

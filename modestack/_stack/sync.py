@@ -8,7 +8,7 @@ matches the stack entry for entry. `read` stores nothing.
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -81,7 +81,11 @@ def commit(state: State, stored: _Storage | None = None, replacing: object = _AN
         _weaken_missing(state)
     if records and type(records[-1]) is ExternalMode:
         kept = _without_top_externals(state)
-    steps = chain(pop_all, map(push, state.stack)) if state.stack else pop_all
+    steps: Iterator[object] = pop_all
+    if state.stack:
+        pushes = map(push, state.stack)
+        # An empty stack needs no popping, if we will notice a signal handler's filling it.
+        steps = chain(pop_all, pushes) if depth() or replacing is _ANY else pushes
     # No call is made, so no signal handler can run, from here until the stack has been written.
     # Freeing the old state could run a mode's `__del__`, so that waits until we return.
     old = stored["modestack_state"] if "modestack_state" in stored else None  # noqa: SIM401
