@@ -34,7 +34,7 @@ class _Bypass:
     def __init__(self, mode: TorchFunctionMode) -> None:
         self.attributes = vars(mode)
         self.had_own = _NAME in self.attributes
-        self.original = mode.__torch_function__
+        self.original: Callable[..., Any] = mode.__torch_function__
         self.records: list[weakref.ref[StackRecord]] = []
         self.__name__ = _NAME  # A bound method is pickled by name.
         self.attributes[_NAME] = MethodType(self, mode)  # Torch wants a method of the mode.

@@ -189,7 +189,7 @@ def _keeping_settings(run: Callable[..., object], *args: object) -> object:
     try:
         return run(*args)
     finally:
-        if (left := storage().get("modestack_state")) is not old:
+        if (left := storage().get("modestack_state")) is not old and left is not None:
             before = set(old.records if old else ())
             state = read()
             new = {r for r in left.records if r not in before and _is_setting(r)}
