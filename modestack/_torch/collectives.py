@@ -15,6 +15,7 @@ from torch import Tensor
 
 from modestack._torch import private_names, require_in_source
 from modestack._torch.disable import no_torch_function
+from modestack._torch.dispatch_modes import dispatch_modes
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.trees import leaves
 
@@ -131,6 +132,39 @@ def _register(subclass: type[Tensor], names: tuple[str, ...]) -> torch.library.L
         for key in (DispatchKey.ADInplaceOrView, DispatchKey.BackendSelect):
             below = _dispatch_keyset_full_after(key)
             library.impl(op, partial(kernel, op, below), key.name, with_keyset=True)
+    return library
+
+
+_taking_lazy_tensors: set[type] = set()
+
+
+def pass_lazy_tensors_to(kind: type) -> None:
+    """Lets a subclass or dispatch mode see a collective's lazily negated or conjugated tensors.
+
+    The schemas mark no writes, so torch would pass on a resolved clone and drop what is written.
+    """
+    _taking_lazy_tensors.add(kind)
+    _register_for_lazy_tensors()
+
+
+@cache
+def _register_for_lazy_tensors() -> torch.library.Library:
+    """The cache keeps the kernels registered. Only a call with such a tensor reaches them."""
+
+    @skip_frame
+    def kernel(op: Any, torchs: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_taken = leaves((args, dispatch_modes()), tuple(_taking_lazy_tensors))
+        with no_torch_function():
+            if is_taken:
+                return op.redispatch(keys & below, *args, **kwargs)
+            return torchs.call_boxed(keys, *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in (*_LISTS_OF_LISTS, *_OTHERS):
+        op = getattr(torch.ops.c10d, name).default
+        for key in (DispatchKey.Negative, DispatchKey.Conjugate):
+            torchs, below = torch.library.get_kernel(op, key), _dispatch_keyset_full_after(key)
+            library.impl(op, partial(kernel, op, torchs, below), key.name, with_keyset=True)
     return library
 
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 import modestack as ms
+from modestack._torch.collectives import pass_lazy_tensors_to
 from modestack._torch.dispatch_modes import (
     EagerDispatchMode,
     dispatch_modes,
@@ -74,6 +75,7 @@ class _Operators(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.started: Owner = {}
+        pass_lazy_tensors_to(_Operators)
 
     @override
     @skip_frame

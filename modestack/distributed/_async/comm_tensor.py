@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from modestack._torch.collectives import dispatch_collectives_to, is_collective, trace_as
+from modestack._torch.collectives import (
+    dispatch_collectives_to,
+    is_collective,
+    pass_lazy_tensors_to,
+    trace_as,
+)
 from modestack._torch.data_access import follow, wrapper_like
 from modestack._torch.disable import no_subclass_function, no_torch_function
 from modestack._torch.dispatch_modes import EagerDispatchMode
@@ -50,6 +55,7 @@ class CommTensor(Tensor):
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise TypeError("CommTensor wraps a dense tensor: use auto_wait() for the others")
         dispatch_collectives_to(CommTensor)
+        pass_lazy_tensors_to(CommTensor)
         # As the result of a view operator it shares the tensor's history and version counter.
         with no_torch_function(), torch.set_grad_enabled(True), _Wrapping(cls):
             return torch.ops.aten.alias.default(tensor)  # type: ignore[no-any-return]

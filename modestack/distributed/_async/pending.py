@@ -18,7 +18,8 @@ from torch import Tensor
 
 from modestack._callsite import entry_into
 from modestack._torch.collectives import API_MODULE, is_capturing
-from modestack._torch.disable import no_torch_function, writing_with_modes_disabled
+from modestack._torch.data_access import is_wrapper
+from modestack._torch.disable import modes_disabled, no_torch_function, writing_with_modes_disabled
 from modestack.distributed._async.memory_regions import Region, RegionIndex, regions
 
 Owner = dict["Collective", None]  # an ordered set, which a collective leaves when it is over
@@ -33,6 +34,7 @@ class Collective:
         self.name = function or operator.strip("_")
         self.is_point_to_point = operator.startswith(("send", "recv"))
         self.device, self.uses_streams = device, uses_streams
+        self._started_on = None if device is None else torch.accelerator.current_stream(device)
         self.work: dist.Work | None = None  # None before a batch has ended, and after the wait
         self.handle: dist.Work | None = None  # held for C++ callers, who cannot keep it alive
         self.future: torch.futures.Future[object] | None = None
@@ -134,9 +136,22 @@ class Collective:
             with self._copying, writing_with_modes_disabled(self._tensors):
                 for target, source in self._copies:
                     target.copy_(source)
-                    if self.device is not None:  # It may have been allocated on another stream.
-                        source.record_stream(torch.accelerator.current_stream(self.device))
                 self._copies = []
+        if self.device is not None:
+            self._record_stream(torch.accelerator.current_stream(self.device))
+
+    def _record_stream(self, stream: torch.Stream) -> None:
+        """Keeps the allocator from reusing our tensors before `stream` has got this far.
+
+        We may hold the last reference, as we do to a copy. Freed memory goes straight back to the
+        stream that allocated it, which has not waited if the first wait is on another.
+        """
+        if stream != self._started_on:
+            with modes_disabled():
+                for tensor in self._tensors:
+                    is_plain = tensor.layout is torch.strided and not is_wrapper(tensor)
+                    if is_plain and tensor.device == self.device:
+                        tensor.record_stream(stream)
 
     def release(self) -> None:
         """Lets go of the tensors, and of the `Work`, which holds them too."""

@@ -50,9 +50,10 @@ def start(
     if is_async:
         make_room()
     # Gloo and NCCL take an address and a count. Given strides, they raise or use the wrong memory.
+    # Nor do they know of a lazy negation or conjugation.
     with no_torch_function():
-        strided = [tensor for tensor in (*reads, *writes) if _is_strided(tensor)]
-    copies = _contiguous_copies(strided) if strided else {}
+        unfit = [tensor for tensor in (*reads, *writes) if _needs_copy(tensor)]
+    copies = _contiguous_copies(unfit) if unfit else {}
     if copies:
         given, named = replaced((args, kwargs), lambda t: copies.get(id(t), t))
         result = op.op(*given, **named)
@@ -96,15 +97,18 @@ def run_on_contiguous_copies(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _is_strided(tensor: Tensor) -> bool:
+def _needs_copy(tensor: Tensor) -> bool:
     """A subclass is left to copy its own inner tensor, as `CommTensor` does."""
     dense = tensor.layout is torch.strided and not tensor.is_nested
-    return dense and not tensor.is_contiguous() and not inner_tensors(tensor)
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return dense and (is_lazy or not tensor.is_contiguous()) and not inner_tensors(tensor)
 
 
 def _contiguous_copies(tensors: list[Tensor]) -> dict[int, Tensor]:
     with no_torch_function(), torch.no_grad():
-        return {id(tensor): tensor.contiguous() for tensor in tensors}
+        return {
+            id(tensor): tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors
+        }
 
 
 def _aliased(copies: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:

@@ -1,6 +1,6 @@
 """A collective on tensors with any strides gives what it gives on contiguous ones."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers.late_rank import BARE, WAYS, Way, wait
 from modestack.distributed import CommTensor, auto_wait
+from modestack.distributed._async.pending import pending
 
 pytestmark = [
     pytest.mark.ranks(2),
@@ -25,6 +26,8 @@ LAYOUTS = {
         base := new(shape).contiguous(memory_format=torch.channels_last),
         base,
     ),
+    "negated": lambda new, shape: (base := new(shape), torch._neg_view(base)),
+    "negated column": lambda new, shape: (base := new((*shape, 3)), torch._neg_view(base[..., 1])),
 }
 
 
@@ -65,7 +68,7 @@ def outcome(late, way, name, layout, async_op):
         shape = (2 * times, 3, 2, 2)
         base, view = LAYOUTS[layout](lambda s: torch.full(s, -1.0, device=late.device), shape)
         values = torch.arange(view.numel(), device=late.device).view(shape)
-        view.copy_(values * (late.rank + 1) + 100 * len(made))
+        view.copy_(values * (late.rank + 1) + 100 * len(made) + 2)  # Negated, none is -1.
         made.append((base, way.wrap(view)))
         return made[-1][1]
 
@@ -84,6 +87,7 @@ def outcome(late, way, name, layout, async_op):
 def test_each_collective_on_each_layout(late, way, name):
     right = outcome(late, BARE, name, "contiguous", async_op=False)
     pairs = [("column",) * 2, ("narrowed", "transposed"), ("contiguous", "channels_last")]
+    pairs += [("negated", "negated column")]
     for layouts in pairs:
         for async_op in (False, True):
             assert outcome(late, way, name, layouts[late.rank], async_op) == right, layouts
@@ -108,6 +112,50 @@ def test_the_backend_alone_is_wrong_or_refuses(late):
 
 def column(late):
     return late.mine(8).view(4, 2)[:, 0]
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("context", [nullcontext, torch.inference_mode])
+def test_views_of_a_conjugate(late, way, context, async_op):
+    with context(), way.block():
+        z = late.mine() * (1 + 1j)
+        dist.all_reduce(t := way.wrap(z.conj().imag), async_op=async_op)
+        assert t.tolist() == [-3] * 4
+        assert z.tolist() == [late.rank + 1 + 3j] * 4
+
+
+def test_a_conjugate_given_to_a_groups_own_method(late, way):
+    if late.device != "cpu":
+        pytest.skip("NCCL has no complex type")
+    with way.block():
+        z = late.mine() * (1 + 1j)
+        t = way.wrap(z.conj() if late.rank == 0 else z)
+        (dist.group.WORLD.send if late.rank else dist.group.WORLD.recv)([t], late.peer, 0).wait()
+        assert (t + 0).tolist() == [2 + 2j] * 4
+
+
+def test_an_unguarded_negated_view_is_still_resolved(late):
+    with auto_wait():
+        out = late.full(0, 8)
+    dist.all_gather_into_tensor(out, (late.mine() * 1j).conj().imag)
+    assert out.tolist() == [-1] * 4 + [-2] * 4
+
+
+def test_a_wait_on_another_stream_keeps_what_is_only_read_from_reuse(late, way):
+    if late.device == "cpu":
+        pytest.skip("it needs streams")
+    with way.block():
+        out = way.wrap(late.full(0, 8))
+        dist.all_gather_into_tensor(out, way.wrap(column(late)), async_op=True)
+        if late.device == "sim":  # It has one stream, so we say that the call was on another.
+            for collective in pending.all():
+                collective._started_on = torch.Stream("cpu")
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+            with torch.Stream(late.device):
+                assert out.tolist() == [1] * 4 + [2] * 4
+    recorded = [e.input_shapes[0] for e in profile.events() if e.name == "aten::record_stream"]
+    assert [4] in recorded
 
 
 def test_an_expanded_tensor_may_be_sent(late, way):
