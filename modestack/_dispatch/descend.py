@@ -38,6 +38,9 @@ class Descent(TorchFunctionMode):
     def __init__(self, func: Callable[..., Any], modes: list[TorchFunctionMode]) -> None:
         self.func = func
         self.modes = modes
+        # An interrupt can leave torch's `_pop_mode_temporarily` paused. It then pushes this entry
+        # back when the traceback is freed, long after the call.
+        self.ended = False
 
     @override
     @skip_frame
@@ -48,7 +51,7 @@ class Descent(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is not self.func:  # a call that someone else's mode makes on the way
+        if self.ended or func is not self.func:  # Someone else's mode may make calls on the way.
             return under_compile.call(func, args, kwargs or {})
         stack = entries()
         devices = [entry for entry in stack if isinstance(entry, DeviceContext)]
@@ -67,7 +70,11 @@ class _Descending(Call):
 
     @override
     def proceed(self, /, **changes: Any) -> Any:
-        return _call_with(Descent(self.func, self._modes), None, Call.proceed, self, changes)
+        descent = Descent(self.func, self._modes)
+        try:
+            return _call_with(descent, None, Call.proceed, self, changes)
+        finally:
+            descent.ended = True
 
 
 def _slot() -> int:

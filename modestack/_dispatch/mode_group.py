@@ -131,14 +131,14 @@ class ModeGroup(TorchFunctionMode):
         if below is None:
             try:
                 result = handler(call)
-            except KeyboardInterrupt:
+            except BaseException:  # A signal handler may raise anything.
                 after_interrupt(record)
                 raise
         else:
             try:
                 push(below)
                 result = handler(call)
-            except KeyboardInterrupt:
+            except BaseException:  # A signal handler may raise anything.
                 after_interrupt(record)
                 raise
             finally:

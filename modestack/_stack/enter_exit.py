@@ -269,7 +269,7 @@ def set_default(device: torch.device | None, site: Site | None) -> torch.device 
         if not commit(new, stored, replacing):
             return set_default(device, site)
         _finish_setting(device, old)
-    except KeyboardInterrupt:
+    except BaseException:  # A signal handler may raise anything.
         if stored.get("modestack_state") is not replacing:  # It came after the commit.
             _finish_setting(device, old)
         raise

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from modestack._dispatch.descend import Descent
 from modestack._dispatch.mode_group import ModeGroup
 from modestack._records import (
     DeviceRecord,
@@ -210,6 +211,8 @@ def _records_on_stack(
                 present.update(entry.records)
                 devices += [] if known else entry.records
                 continue
+        elif isinstance(entry, Descent) and entry.ended:
+            continue
         elif isinstance(entry, ModeGroup):
             if all(record.closed for record in entry.records):
                 continue

@@ -72,19 +72,47 @@ def test_an_interrupted_call_closes_the_scopes_of_its_handler(make):
                 break
 
 
-def test_an_interrupted_descent_changes_nothing():
-    # Torch's own `handle_torch_function` can lose a mode to an interrupt, so this goes around it.
-    ms.set_default_device("cpu")
-    with Spy(), Descending():
+def test_an_interrupted_descent_changes_nothing(installed):
+    with surroundings(), Descending():
+        F.softsign(X)  # This fills the caches, so that the points do not move.
         before = raw_stack()
-        group = torch._C._pop_torch_function_stack()
         for point in itertools.count():
-            stopped = interrupted(lambda: group.__torch_function__(F.softsign, (), (X,)), point)
-            if raw_stack() != before[:1]:
-                pytest.fail(f"at {point}: {raw_stack()}")
+            stopped = interrupted(lambda: F.softsign(X), point)
+            assert raw_stack() == before, point
             if not stopped:
                 break
-        torch._C._push_on_torch_function_stack(group)
+    assert point > 100
+
+
+def test_an_entry_that_torch_pushes_back_after_a_descent_does_nothing_and_is_dropped():
+    class Peek(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            beneath.extend(raw_stack())
+            return func(*args, **(kwargs or {}))
+
+    beneath = []
+    with Idle():
+        with Peek(), Spy(descend=True) as spy:
+            F.softsign(X)
+        torch._C._push_on_torch_function_stack(beneath[0])
+        spy.seen.clear()
+        F.softsign(X)
+        assert spy.seen == []
+    assert raw_stack() == []
+
+
+def test_any_exception_closes_the_scopes_that_its_handler_could_not_leave():
+    class TimesOut(ms.Mode):
+        @ms.handles(torch.sin)
+        def sin(self, call):
+            ms.device("meta").__enter__()
+            raise TimeoutError
+
+    with surroundings(), TimesOut():
+        before = seen()
+        with pytest.raises(TimeoutError):
+            X.sin()
+        assert seen() == before
 
 
 SCOPES = {
