@@ -107,7 +107,8 @@ def sweep() -> None:
     """Takes off the stack what was closed while torch held it, if there is any such thing."""
     stored: State = storage().get("modestack_state") or EMPTY
     shared = [entry for entry in entries() if isinstance(entry, (PinnedDevice, ModeGroup))]
-    if any(record.closed for holder in (stored, *shared) for record in holder.records):
+    ended = any(isinstance(entry, Descent) and entry.ended for entry in entries())
+    if ended or any(record.closed for holder in (stored, *shared) for record in holder.records):
         commit(read())
 
 

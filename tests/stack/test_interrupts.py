@@ -99,6 +99,8 @@ def test_an_entry_that_torch_pushes_back_after_a_descent_does_nothing_and_is_dro
         F.softsign(X)
         assert spy.seen == []
     assert raw_stack() == []
+    torch._C._push_on_torch_function_stack(beneath[0])
+    assert (ms.stack(), raw_stack()) == ((), [])
 
 
 def test_any_exception_closes_the_scopes_that_its_handler_could_not_leave():
