@@ -19,8 +19,8 @@ from types import ModuleType
 from typing import Any
 
 from modestack._torch import private_names
-from modestack._torch.dynamo import in_own_compile, is_ours
-from modestack._torch.function_modes import DeviceContext
+from modestack._torch.dynamo import in_own_compile, is_ours, skip_frame
+from modestack._torch.function_modes import DeviceContext, entries
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -194,6 +194,23 @@ def wrap_bodies(module: ModuleType) -> None:
     for name in ("trace_hop_function", "trace_hop_function_with_auto_output_flattening"):
         with private_names():
             setattr(module, name, _with_layers(getattr(module, name)))
+
+
+def wrap_graph_runs(module: ModuleType) -> None:
+    """Takes `torch._dynamo.output_graph`, which from torch 2.16 runs a graph with no modes on.
+
+    An operator that compiled itself is shown to our layers only when it runs, so they must stay.
+    """
+    name = "temporarily_clear_torch_function_mode_stack"
+    if (clear := getattr(module, name, None)) is None:
+        return
+
+    @functools.wraps(clear)
+    def clear_unless_ours() -> Any:
+        keep = in_own_compile() and any(is_ours(type(entry)) for entry in entries())
+        return nullcontext() if keep else clear()
+
+    setattr(module, name, skip_frame(clear_unless_ours))
 
 
 def wrap_mode_calls(module: ModuleType) -> None:
