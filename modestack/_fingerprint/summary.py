@@ -180,7 +180,9 @@ def _class_state(kind: type) -> dict[str, Any]:
     """Settings kept on the class, and the methods, which may close over others or read globals."""
     state: dict[str, Any] = {}
     for cls in reversed(kind.__mro__):
-        if cls is not Mode and not cls.__module__.startswith(("builtins", "torch.", "typing")):
+        if cls not in Mode.__mro__ and not cls.__module__.startswith(
+            ("builtins", "torch.", "typing")
+        ):
             for name, value in vars(cls).items():
                 if isinstance(value, staticmethod | classmethod):
                     state[f"{cls.__name__}.{name}"] = value.__func__

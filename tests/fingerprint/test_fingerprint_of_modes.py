@@ -145,3 +145,11 @@ def test_a_functions_attributes_count():
 
 def test_a_dead_modes_address_gives_no_hit():
     assert len({under(Scale(1)) for _ in range(50)}) == 50
+
+
+def test_what_every_mode_inherits_from_us_is_not_keyed():
+    class Empty(ms.Mode):
+        pass
+
+    with Empty():
+        assert "__exit__" not in repr(ms.fingerprint()._parts)
