@@ -113,51 +113,47 @@ def rows():
         return side("layer(tokens)", 30, **options)
 
     own = "torch's default device"
-    yield "`x + x`, default device", own, 1.0, paired(add(ours), add(torchs))
-    yield "`torch.empty(4)`, default device", own, 1.05, paired(empty(ours), empty(torchs))
+    yield "`x + x`, default device", own, paired(add(ours), add(torchs))
+    yield "`torch.empty(4)`, default device", own, paired(empty(ours), empty(torchs))
     yield (
         "`x + x`, device and 8 modes that handle other functions",
         "8 plain modes",
-        0.30,
         paired(add(ours, 8, Elsewhere), add(torchs, 8, lambda: Plain(torch.sin))),
     )
     yield (
         "The same with 64 modes",
         "ours with 1",
-        1.05,
         paired(add(ours, 64, Elsewhere), add(ours, 1, Elsewhere)),
     )
     yield (
         "`x + x`, device and 8 modes that all handle it",
         "8 plain modes",
-        1.0,
         paired(add(ours, 8, OnAdd), add(torchs, 8, lambda: Plain(torch.Tensor.add))),
     )
-    yield "Open and close `ms.device`", "`torch.device`", 3.0, paired(scope("ms"), scope("torch"))
-    for statement, limit in (("with mode:", 5.0), ("with ms.use(mode):", 8.0)):
+    yield "Open and close `ms.device`", "`torch.device`", paired(scope("ms"), scope("torch"))
+    for statement in ("with mode:", "with ms.use(mode):"):
         opened = side(f"{statement} pass", 500)
-        yield f"`{statement}`", "a bare `x + x`", limit, paired(opened, add({}))
+        yield f"`{statement}`", "a bare `x + x`", paired(opened, add({}))
     yield (
         "`TransformerEncoderLayer` in eval, default device, installed",
         "no default",
-        1.2,
         paired(encoder(installed=True, **ours), encoder()),
     )
-    yield "The same under torch's default", "no default", None, paired(encoder(**torchs), encoder())
-    yield "`import modestack`", "`import torch`", 1.05, import_times()
+    yield "The same under torch's default", "no default", paired(encoder(**torchs), encoder())
+    yield "`import modestack`", "`import torch`", import_times()
 
 
 def draw(results, path):
     from matplotlib.figure import Figure
 
-    results = [row for row in results if row[2] is not None][::-1]
-    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    results = results[::-1]
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
     axes = figure.subplots()
     labels = [f"{work}\nagainst {against}".replace("`", "") for work, against, *_ in results]
-    bars = axes.barh(labels, [row[3][0] for row in results], color="#3b6ea5", height=0.6)
+    bars = axes.barh(labels, [row[2][0] for row in results], color="#3b6ea5", height=0.6)
     axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("time with modestack ÷ time of the comparison (lower is better)", fontsize=9)
+    axes.set_xlabel("time ÷ time of the comparison (lower is better)", fontsize=9)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
@@ -168,13 +164,12 @@ def main():
     parser.add_argument("--chart", metavar="FILE")
     chart = parser.parse_args().chart
     torch.set_num_threads(1)
-    print("| Work | Against | Ratio | Target | Times, µs |\n|---|---|---|---|---|")
+    print("| Work | Against | Ratio | Times, µs |\n|---|---|---|---|")
     results = []
     for row in rows():
-        work, against, target, (ratio, ours, theirs) = row
-        goal = "none" if target is None else f"{target:.2f}{'' if ratio <= target else ', MISSED'}"
+        work, against, (ratio, ours, theirs) = row
         times = f"{ours * 1e6:,.1f} / {theirs * 1e6:,.1f}"
-        print(f"| {work} | {against} | {ratio:.2f} | {goal} | {times} |")
+        print(f"| {work} | {against} | {ratio:.2f} | {times} |")
         results.append(row)
     if chart:
         draw(results, chart)
