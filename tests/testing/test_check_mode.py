@@ -71,7 +71,7 @@ class CutsOffOneFunction(ms.Mode):
 class LeaksFromItsHandler(ms.Mode):
     @ms.handles(torch.tril)
     def on_cpu(self, call):
-        scope = ms.use(BaseTorchFunctionMode())
+        scope = BaseTorchFunctionMode()  # A scope of ours would be closed when the call fails.
         scope.__enter__()
         result = call.proceed()
         scope.__exit__(None, None, None)
