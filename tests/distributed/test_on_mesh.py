@@ -269,3 +269,13 @@ def test_compiled_models_equal_one_process(ms_mesh, backend):
     torch.compiler.reset()
     for width in (5, 6):
         compare(ms_mesh, randomized(Compiled()), randn(3, 2, 2, width), -1)
+
+
+@two_ranks
+def test_a_block_prints_its_options_and_a_fingerprint_tells_them_apart(ms_mesh):
+    def key(**options):
+        with on_mesh(ms_mesh, **options):
+            return ms.fingerprint()
+
+    assert key() == key() != key(strict=True)
+    assert repr(on_mesh(ms_mesh, check=True)).endswith("check=True, strict=False)")
