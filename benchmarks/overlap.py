@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 
-from benchmarks.ranks import on_two_ranks, synchronize
+from benchmarks.ranks import on_ranks, synchronize
 from modestack.distributed import CommTensor, auto_wait
 
 ROUNDS = 21
@@ -155,4 +155,4 @@ def run(mesh):
 
 
 if __name__ == "__main__":
-    on_two_ranks(run)
+    on_ranks(2, run)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from benchmarks.ranks import on_two_ranks, synchronize
+from benchmarks.ranks import on_ranks, synchronize
 from benchmarks.traffic import Traffic
 
 LARGE, SMALL = (2, 32, 256, 256), (2, 32, 16, 32)
@@ -156,4 +156,4 @@ def run(mesh):
 
 
 if __name__ == "__main__":
-    on_two_ranks(run)
+    on_ranks(2, run)
