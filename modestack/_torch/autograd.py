@@ -10,11 +10,13 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 from modestack._torch import private_names
+from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import skip_own_frame
 
 with private_names():
     from torch._C import (
         _are_functorch_transforms_active,
+        _current_autograd_node,
         _current_graph_task_id,
         _is_fwd_grad_enabled,
     )
@@ -39,8 +41,18 @@ def current_backward() -> int:
     return _current_graph_task_id()
 
 
+def current_node() -> Node | None:
+    """The node that autograd is running on this thread, or whose hooks it is running."""
+    return _current_autograd_node()
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def in_function_forward() -> bool:
@@ -53,6 +65,26 @@ def in_function_forward() -> bool:
 def next_node_number() -> int:
     """The number that the next autograd node made on this thread will have."""
     return _get_sequence_nr()
+
+
+def nodes_since(tensors: Iterable[Tensor], first: int) -> list[Node]:
+    """The nodes behind `tensors` that this thread has made since number `first`."""
+    with no_torch_function():
+        pending = [tensor.grad_fn for tensor in tensors]
+    # Asking for `grad_fn` may itself make a node, so the range is taken afterwards.
+    new = range(first, _get_sequence_nr())
+    found: dict[Node, None] = {}
+    while pending:
+        node = pending.pop()
+        if node is not None and node._sequence_nr() in new and node not in found:
+            found[node] = None
+            pending += [earlier for earlier, _ in node.next_functions]
+    return list(found)
+
+
+def metadata_of(node: Node) -> dict[Any, Any]:
+    """torch's stub has this property as a method."""
+    return node.metadata  # type: ignore[return-value]
 
 
 def node_number(node: Node) -> int:

@@ -3,11 +3,12 @@
 from modestack import _pickles
 from modestack.distributed._async.auto_wait import auto_wait
 from modestack.distributed._async.comm_tensor import CommTensor
-from modestack.distributed._fallback.dispatch_mode import GatherWarning
+from modestack.distributed._base.gathers import GatherWarning
+from modestack.distributed._base.report import report
 from modestack.distributed._halo import halo
 from modestack.distributed._on_mesh import on_mesh
 from modestack.distributed._shard import shard
 
-__all__ = ["CommTensor", "GatherWarning", "auto_wait", "halo", "on_mesh", "shard"]
+__all__ = ["CommTensor", "GatherWarning", "auto_wait", "halo", "on_mesh", "report", "shard"]
 
 _pickles.publish(__name__)

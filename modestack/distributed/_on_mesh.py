@@ -12,9 +12,11 @@ from typing_extensions import override
 import modestack as ms
 from modestack._callsite import warn
 from modestack._torch.trees import replaced
+from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.groups import MISORDERED, misordered_dims
 from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.node_order import keep_ranks_in_order
+from modestack.distributed._base.origin import Strict
 from modestack.distributed._ops.convolution import Convolution
 from modestack.distributed._ops.linear import Linear
 from modestack.distributed._ops.losses import Losses
@@ -35,12 +37,15 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
     it belongs to the thread that entered it.
 
     With `check`, each regular tensor that meets a DTensor is first compared across the ranks.
-    With `strict`, an operator that has no sharding rule raises instead of gathering its operands.
+    Whenever a rank gets a whole activation there is a `GatherWarning`. With `strict="all"` that is
+    an error instead, and with `strict=True` it is one for an operator that has no sharding rule.
     """
 
-    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: bool = False) -> None:
+    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: Strict = False) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"on_mesh takes a DeviceMesh, not {type(mesh).__name__}")
+        if isinstance(strict, str) and strict != "all":
+            raise ValueError(f'strict must be False, True or "all", not {strict!r}')
         super().__init__(mesh, check=check, strict=strict)
         self._device = ms.device(_own_device(mesh.device_type))
         keep_ranks_in_order()
@@ -67,7 +72,7 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
 
     @override
     def __repr__(self) -> str:
-        return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict})"
+        return f"on_mesh({self.mesh}, check={self.check}, strict={self.strict!r})"
 
     @override
     def cache_key(self) -> Any:
@@ -79,12 +84,12 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         tensor, *rest = call.args
         if rest and tensor.ndim:
             return call.proceed()
-        return call.func(as_regular(tensor).detach(), *rest)
+        return call.func(_asked_for(tensor).detach(), *rest)
 
     @handles_shards(Tensor.numpy, Tensor.__array__, torch.tensor)
     def copy_out(self, call: ms.Call) -> Any:
         """These read a tensor's memory, and a DTensor's is in its parts."""
-        args, kwargs = replaced((call.args, call.kwargs), as_regular)
+        args, kwargs = replaced((call.args, call.kwargs), _asked_for)
         return call.func(*args, **kwargs)
 
     @handles_shards(torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -92,10 +97,16 @@ class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, 
         """These read the memory of a list's items, and leave a tensor to operators."""
 
         def readable(value: object) -> Any:
-            return value if isinstance(value, Tensor) else replaced(value, as_regular)
+            return value if isinstance(value, Tensor) else replaced(value, _asked_for)
 
         kwargs = {name: readable(value) for name, value in call.kwargs.items()}
         return self.dispatch(call.func, *map(readable, call.args), **kwargs)
+
+
+def _asked_for(tensor: Tensor) -> Tensor:
+    """The whole, for a call that says as plainly as `full_tensor()` that it wants that."""
+    with allowing_gathers():
+        return as_regular(tensor)
 
 
 def _own_device(kind: str) -> torch.device:

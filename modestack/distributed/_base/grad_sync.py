@@ -10,6 +10,7 @@ the rest of autograd (hooks, accumulation, `autograd.grad`) these are ordinary g
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
@@ -21,14 +22,18 @@ from typing_extensions import override
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
+from modestack.distributed._base.gathers import allowing_gathers, is_parameter
 from modestack.distributed._base.groups import all_reduce
-from modestack.distributed._base.layout import Layout, to_local
+from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.node_order import keep_ranks_in_order
+from modestack.distributed._base.origin import Origin, attributed_to
 
 Groups = tuple[dist.ProcessGroup, ...]
 
 # Deposits are summed early once they reach this size, which bounds the memory that they hold.
 _BATCH_BYTES = 25 * 2**20
+# One message serves the parameters of many calls.
+_SUMMING = Origin("parameters' gradients", site="-", backward=True)
 
 
 @without_torch_function
@@ -39,9 +44,7 @@ def replicated(groups: Groups, *tensors: Tensor | None) -> tuple[Any, ...]:
     DTensor is gathered first, and None stays None. Every rank must go on to use at least one
     result, even if its shard is empty, or the others will wait for it in backward.
     """
-    results = [
-        to_local(t, Layout.of(t).replicated) if isinstance(t, DTensor) else t for t in tensors
-    ]
+    results = [_whole(t) if isinstance(t, DTensor) else t for t in tensors]
     if groups and torch.is_grad_enabled():
         learned = {i: t for i, t in enumerate(results) if t is not None and t.requires_grad}
         if learned:
@@ -56,6 +59,11 @@ def summed(groups: Groups, tensor: Tensor) -> Tensor:
     To use the sum in rank-local work again, pass it through `replicated`.
     """
     return cast(Tensor, _Sum.apply(groups, tensor)[0]) if groups else tensor
+
+
+def _whole(tensor: DTensor) -> Tensor:
+    with allowing_gathers() if is_parameter(tensor) else nullcontext():
+        return as_regular(tensor)
 
 
 def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -119,7 +127,8 @@ class _Batch:
             missing = [n for n, term in enumerate(terms) if term is None]
             for n in missing:
                 present[n].zero_()
-            *sums, counts = _Sum.apply(groups, *filled, present)
+            with attributed_to(_SUMMING) if len(self.terms) > 1 else nullcontext():
+                *sums, counts = _Sum.apply(groups, *filled, present)
             found = counts.tolist() if missing else [1] * len(terms)
             for (use, i), total, count in zip(slots, sums, found, strict=True):
                 self.sums[use][i] = total if count else None

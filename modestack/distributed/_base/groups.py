@@ -18,6 +18,8 @@ from modestack._torch import sharding_prop
 from modestack._torch.disable import modes_disabled
 from modestack._torch.dtensor import Spec
 from modestack._torch.process_groups import has_cpu_backend, new_gloo_group
+from modestack.distributed._base.gathers import announce_gather, is_gather, whole_bytes
+from modestack.distributed._base.origin import current_origin
 
 # Neither NCCL nor gloo has these dtypes.
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
@@ -71,6 +73,13 @@ def _cpu_mesh(mesh_id: int, mesh: DeviceMesh) -> DeviceMesh:
 
 def redistribute(local: Tensor, source: Spec, target: Spec) -> Tensor:
     """This rank's local tensor under `target`, given the one under `source`."""
+    # A gradient is only ever gathered here for a tensor that was whole in forward.
+    if is_gather(source, target) and (origin := current_origin()) and not origin.backward:
+        announce_gather(whole_bytes(source))
+    return redistribute_unannounced(local, source, target)
+
+
+def redistribute_unannounced(local: Tensor, source: Spec, target: Spec) -> Tensor:
     moves = list(zip(source.placements, target.placements, strict=True))
     for dim in misordered_dims(source.mesh):
         now, then = moves[dim]

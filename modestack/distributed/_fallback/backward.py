@@ -23,6 +23,7 @@ from modestack.distributed._base.layout import (
     from_local,
     to_local,
 )
+from modestack.distributed._base.origin import Origin, Strict, current_origin, for_backward
 from modestack.distributed._fallback.dispatch_mode import (
     FallbackMode,
     current_fallback,
@@ -34,8 +35,8 @@ Grads = Sequence[Tensor | None]
 
 
 class _NodeFallbackMode(FallbackMode):
-    def __init__(self, mesh: DeviceMesh, strict: bool) -> None:
-        super().__init__(mesh, strict)
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__(mesh)
         self.first_node = autograd.next_node_number()
 
 
@@ -46,21 +47,20 @@ def in_fallback() -> bool:
 class BackwardHooks:
     """Puts the hooks on nodes. It holds no node, since each holds it."""
 
-    def __init__(self, mesh: DeviceMesh, strict: bool) -> None:
+    def __init__(self, mesh: DeviceMesh, strict: Strict) -> None:
         self.mesh = mesh
         self.strict = strict
 
-    def hook_nodes(self, tensors: Iterable[Tensor], first_node: int) -> None:
-        """Hooks the nodes behind `tensors` that were made since number `first_node`."""
-        pending = [tensor.grad_fn for tensor in tensors]
-        # The walk stops at older nodes, which were hooked when they were made.
-        new = range(first_node, autograd.next_node_number())
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in seen and autograd.node_number(node) in new:
-                seen.add(node)
-                pending += [earlier for earlier, _ in node.next_functions]
+    def hook_nodes(self, tensors: Iterable[Tensor], first_node: int, whole: bool = False) -> None:
+        """Hooks the nodes behind `tensors` that were made since number `first_node`.
+
+        `whole` says that no operand was sharded, so that its gradient may be gathered in silence.
+        """
+        if nodes := autograd.nodes_since(tensors, first_node):
+            origin = for_backward(current_origin() or Origin("view", strict=self.strict))
+            origin = origin._replace(may_gather=True) if whole else origin
+            for node in nodes:
+                autograd.metadata_of(node)[Origin] = origin
                 # Our own functions work on local tensors, and need no fallback.
                 if not _written_in(node).startswith("modestack."):
                     self._hook(node)
@@ -69,7 +69,7 @@ class BackwardHooks:
         """Hooks the nodes that are made where no mode can see it."""
         # A view whose base has been written gets a new node when asked, by being taken again.
         if views := list(filter(autograd.is_view, tensors)):
-            with only_fallback(FallbackMode(self.mesh, self.strict)):
+            with only_fallback(FallbackMode(self.mesh)):
                 self.hook_nodes(views, autograd.next_node_number())
         self.hook_functions(tensors)
 
@@ -85,6 +85,8 @@ class BackwardHooks:
             # The same result may be passed to many calls, and its node is hooked once.
             if is_users and BackwardHooks not in node.metadata:
                 node.metadata[BackwardHooks] = True
+                name = node.name().removesuffix("Backward")
+                node.metadata[Origin] = Origin(name, strict=self.strict, backward=True)
                 self._hook(node)
 
     def _hook(self, node: Node) -> None:
@@ -93,7 +95,7 @@ class BackwardHooks:
         node.register_hook(partial(self._after, variables, not _written_in(node)))
 
     def _before(self, _: Grads) -> None:
-        replace_fallback(_NodeFallbackMode(self.mesh, self.strict))
+        replace_fallback(_NodeFallbackMode(self.mesh))
 
     def _after(self, variables: Grads, is_formula: bool, grads: Grads, incoming: Grads) -> Grads:
         if torch.is_grad_enabled() and isinstance(

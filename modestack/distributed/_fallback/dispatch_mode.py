@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 from typing_extensions import override
 
-from modestack._callsite import warn
 from modestack._torch import dtensor, operators
 from modestack._torch.dispatch_modes import (
     TorchDispatchMode,
@@ -31,6 +30,7 @@ from modestack._torch.operators import Operator, OpOverload, honouring_conjugate
 from modestack._torch.sharding_prop import become, placed
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.dry_run import Refused, asking_torch
+from modestack.distributed._base.gathers import announce_gather, whole_bytes
 from modestack.distributed._fallback.decompositions import RULES
 from modestack.distributed._fallback.execute import execute
 from modestack.distributed._fallback.gathered_views import gathered_copy
@@ -40,6 +40,12 @@ from modestack.distributed._fallback.plan import (
     is_replicated_spec,
     spec_on,
     written_by,
+)
+from modestack.distributed._fallback.plan_costs import (
+    grows,
+    is_spread,
+    keeps_no_shard,
+    made_whole,
 )
 from modestack.distributed._fallback.planning import checked, plan_for
 from modestack.distributed._fallback.redistribute import has_partials, local_of, reduced
@@ -61,10 +67,6 @@ _DETACH = torch.ops.aten.detach.default
 _log = logging.getLogger("modestack.distributed")
 
 
-class GatherWarning(UserWarning):
-    """`on_mesh` gathered a sharded tensor, so every rank now holds the whole of it."""
-
-
 class _WouldGather(Exception):
     """Ends an attempt at a decomposition."""
 
@@ -74,10 +76,9 @@ class FallbackMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, mesh: DeviceMesh, strict: bool, attempting: bool = False) -> None:
+    def __init__(self, mesh: DeviceMesh, attempting: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
-        self.strict = strict
         self.attempting = attempting
 
     @override
@@ -143,10 +144,12 @@ class FallbackMode(TorchDispatchMode):
         if plan is None:
             return self._without_plan(op, args, kwargs, mesh)
         # A decomposition that gathers on the way is no better than gathering once.
-        if self.attempting and any(map(_grows, specs, plan.inputs)):
+        if self.attempting and any(map(grows, specs, plan.inputs)):
             raise _WouldGather
-        if op.name in _BUILT_ON_SUMS and _keeps_no_shard(specs, plan.inputs):
+        if op.name in _BUILT_ON_SUMS and keeps_no_shard(specs, plan.inputs):
             return self._without_plan(op, args, kwargs, mesh)
+        if not self.attempting and (whole := made_whole(plan, op, args, kwargs, specs)):
+            announce_gather(whole_bytes(*whole), str(op.op))
         # DTensor would view a redistributed copy, and so lose any write to the view.
         if op.is_view and plan.inputs[0].placements != specs[0].placements:
             return self._dispatch_op(
@@ -170,8 +173,10 @@ class FallbackMode(TorchDispatchMode):
             else:
                 if _can_stand_for(results, expected, leaves((args, kwargs))):
                     return results
-        if costly and (self.attempting or any(map(_is_spread, specs))):
-            self._announce(op)
+        if costly and self.attempting:
+            raise _WouldGather
+        if spread := list(filter(is_spread, specs)):
+            announce_gather(whole_bytes(*spread), str(op.op), has_rule=False)
         if op.is_view:
             target = _least_gathered(op, args, kwargs, mesh)
             return self._dispatch_op(op, (gathered_copy(args[0], target), *args[1:]), kwargs, mesh)
@@ -185,24 +190,8 @@ class FallbackMode(TorchDispatchMode):
         attempting: bool,
     ) -> Any:
         """Runs `func` under this mode again, since torch pops a mode while that handles one."""
-        with (
-            only_fallback(FallbackMode(self.mesh, self.strict, attempting)),
-            honouring_conjugates(),
-        ):
+        with only_fallback(FallbackMode(self.mesh, attempting)), honouring_conjugates():
             return func(*args, **kwargs)
-
-    def _announce(self, op: Operator) -> None:
-        if self.attempting:
-            raise _WouldGather
-        announce_gather(str(op.op), self.strict)
-
-
-def announce_gather(what: str, strict: bool) -> None:
-    """Raises under `strict`, and otherwise warns at the user's line."""
-    problem = f"on_mesh has no sharding rule for {what} on these placements"
-    if strict:
-        raise NotImplementedError(f"{problem}, and strict=True forbids gathering its operands")
-    warn(f"{problem}, so it gathers the operands on every rank", GatherWarning)
 
 
 def _can_stand_for(results: object, expected: object, operands: list[Tensor]) -> bool:
@@ -214,40 +203,6 @@ def _can_stand_for(results: object, expected: object, operands: list[Tensor]) ->
         and local_of(result).untyped_storage() not in memory
         for result, like in zip(found, wanted, strict=True)
     )
-
-
-def _is_spread(spec: dtensor.Spec) -> bool:
-    """A shard of a dim of size 1, such as pooling leaves, is all on one rank."""
-    return spec.shape.numel() > 1 and any(
-        spec.shape[p.dim] > 1 if isinstance(p, Shard) else not p.is_replicate()
-        for p in spec.placements
-    )
-
-
-def _grows(spec: dtensor.Spec, wanted: dtensor.Spec) -> bool:
-    pairs = zip(spec.placements, wanted.placements, strict=True)
-    return spec.shape.numel() > 1 and any(
-        now.is_shard() and then.is_replicate() for now, then in pairs
-    )
-
-
-def _keeps_no_shard(specs: list[dtensor.Spec], wanted: list[dtensor.Spec]) -> bool:
-    """Whether a plan moves everything that some dim of the mesh divides, as softmax along it does.
-
-    Bringing one operand to the shards of another is not gathering, nor is moving a dim of size 1.
-    """
-    if all(spec.placements == want.placements for spec, want in zip(specs, wanted, strict=True)):
-        return False
-    mesh = specs[0].mesh
-    for i in range(mesh.ndim):
-        kept = [
-            p == want.placements[i]
-            for spec, want in zip(specs, wanted, strict=True)
-            if isinstance(p := spec.placements[i], Shard) and spec.shape[p.dim] > 1
-        ]
-        if kept and not any(kept) and mesh.size(i) > 1:
-            return True
-    return False
 
 
 def _least_gathered(

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from modestack._torch import dtensor
 from modestack._torch.dtensor import Spec
 from modestack._torch.sharding_prop import placed
-from modestack.distributed._base.groups import redistribute
+from modestack.distributed._base.groups import redistribute_unannounced
 from modestack.distributed._base.layout import Layout, dense_stride, memory_order
 
 
@@ -28,7 +28,7 @@ def move(local: Tensor, source: Spec, target: Spec) -> Tensor:
     layout = layout_of(target)
     if layout.simple is layout and all(p.is_replicate() for p in source.placements):
         return layout.unwrap(local)
-    local = redistribute(local, source, target)
+    local = redistribute_unannounced(local, source, target)
     # Some results depend on the order of their operand in memory, and views need it.
     if local.permute(layout.order).is_contiguous():
         return local

@@ -21,6 +21,7 @@ from modestack._torch.function_modes import DeviceContext, entries
 from modestack._torch.sharding_prop import take_local
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._async.auto_wait import AutoWait
+from modestack.distributed._base.gathers import allowing_gathers, announce_gather, whole_bytes
 from modestack.distributed._base.layout import (
     Layout,
     as_regular,
@@ -28,17 +29,20 @@ from modestack.distributed._base.layout import (
     from_local,
     to_local,
 )
+from modestack.distributed._base.origin import Origin, Strict, attributed_to, label_nodes
 from modestack.distributed._base.rank_checks import disagreeing, name_in_model
+from modestack.distributed._base.report import is_reporting
 from modestack.distributed._fallback.backward import (
     BackwardHooks,
     in_fallback,
 )
 from modestack.distributed._fallback.dispatch_mode import (
     FallbackMode,
-    announce_gather,
     current_fallback,
     only_fallback,
 )
+from modestack.distributed._fallback.plan import is_replicated_spec
+from modestack.distributed._fallback.plan_costs import is_spread
 from modestack.distributed._fallback.pointwise_shortcut import (
     needs_no_fallback,
     taking_regular_gradients,
@@ -65,7 +69,7 @@ _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.sp
 class MeshMode(ms.Mode):
     """The part of `on_mesh` that takes whatever no handler does."""
 
-    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: bool = False) -> None:
+    def __init__(self, mesh: DeviceMesh, *, check: bool = False, strict: Strict = False) -> None:
         super().__init__()
         self.mesh = mesh
         self.check = check
@@ -100,15 +104,21 @@ class MeshMode(ms.Mode):
         if in_fallback():  # An inner block has taken the call already.
             return call.proceed()
         if _name(call.func) == "__set__":
-            return self._assign(call)
+            with attributed_to(self._origin(call)):
+                return self._assign(call)
         if (lowest := _lowest_other_mode()) is not None and _is_taken_below(call.func):
             return self._after_others(call, lowest)
-        self._admit(call, distributed)
-        if call.func in _AUTOGRAD:
-            return call.proceed()
-        if needs_no_fallback(call):
-            return self._tracked(taking_regular_gradients(call.proceed()))
-        return self._tracked(self._run_fallback(call))
+        with attributed_to(self._origin(call)):
+            self._admit(call, distributed)
+            if needs_no_fallback(call):
+                return self._tracked(taking_regular_gradients(call.proceed()))
+            if call.func not in _AUTOGRAD:
+                return self._tracked(self._run_fallback(call))
+        return call.proceed()
+
+    def _origin(self, call: ms.Call) -> Origin:
+        module = getattr(call, "module_name", None) if is_reporting() else None
+        return Origin(_name(call.func), module, strict=self.strict)
 
     def _run_fallback(self, call: ms.Call) -> Any:
         """`dispatch`, by way of `proceed`, so that descending modes get to look inside."""
@@ -126,8 +136,7 @@ class MeshMode(ms.Mode):
         learning = torch.is_grad_enabled()
         if any(not isinstance(t, DTensor) for t in _written(func, args, kwargs)):
             # A regular tensor cannot become a DTensor in place, so the operands come to it.
-            self._announce_regular(_name(func), distributed)
-            args, kwargs = replaced((args, kwargs), as_regular)
+            args, kwargs = _made_regular(_name(func), (args, kwargs))
             distributed = []
         elif distributed and learning:
             mesh = dtensor.spec_of(distributed[0]).mesh
@@ -138,10 +147,11 @@ class MeshMode(ms.Mode):
                 )
         # Nodes are numbered as they are made, which tells this call's from those before it.
         first_node = autograd.next_node_number()
-        with only_fallback(FallbackMode(self.mesh, self.strict)):
+        with only_fallback(FallbackMode(self.mesh)):
             result = func(*args, **kwargs)
             if distributed and learning:
-                self._backward.hook_nodes(leaves(result) + distributed, first_node)
+                whole = all(is_replicated_spec(dtensor.spec_of(t)) for t in distributed)
+                self._backward.hook_nodes(leaves(result) + distributed, first_node, whole)
         return result
 
     @contextmanager
@@ -160,8 +170,7 @@ class MeshMode(ms.Mode):
         """`x.data = y` and `x.grad = y`."""
         target, value = call.args
         if not isinstance(target, DTensor):
-            self._announce_regular("assignment", [value])
-            call.func(target, as_regular(value))
+            call.func(target, _made_regular("assignment", value))
         elif call.func == _SET_DATA and isinstance(value, Tensor):
             value = value.detach()
             if not isinstance(value, DTensor):
@@ -174,15 +183,11 @@ class MeshMode(ms.Mode):
         else:
             call.proceed()
 
-    def _announce_regular(self, name: str, sources: list[DTensor]) -> None:
-        if any(t.shape[dim] > 1 for t in sources for dim in Layout.of(t).sharded_dims):
-            announce_gather(f"{name} to a regular tensor", self.strict)
-
     def _regular(self, call: ms.Call) -> Any:
         # A forked DataLoader worker inherits the stack, but it is not a rank.
         if not may_draw(call.func) or in_fallback() or os.getpid() != self._process:
             return call.proceed()
-        with only_fallback(FallbackMode(self.mesh, self.strict)):
+        with attributed_to(self._origin(call)), only_fallback(FallbackMode(self.mesh)):
             return call.proceed()
 
     def _admit(self, call: ms.Call, distributed: list[DTensor]) -> None:
@@ -235,10 +240,15 @@ def handles_shards(*funcs: Callable[..., Any]) -> Callable[[_Handler], _Handler]
                 args, kwargs = replaced((call.args, call.kwargs), _reduced, DTensor)
                 with self._on_again():
                     return call.func(*args, **kwargs)
-            self._admit(call, distributed)
-            result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
-            if result is NotImplemented:
-                result = self._run_fallback(call)
+            origin = self._origin(call)
+            with attributed_to(origin):
+                self._admit(call, distributed)
+                first_node = autograd.next_node_number()
+                result = attempt(self, call) if call.kwargs.get("out") is None else NotImplemented
+                if result is NotImplemented:
+                    result = self._run_fallback(call)
+                else:
+                    label_nodes(leaves(result), first_node, origin)
             return self._tracked(result)
 
         return ms.handles(*funcs)(compiler_disable(handler))  # type: ignore[return-value]
@@ -258,6 +268,15 @@ def _is_taken_below(func: Callable[..., Any]) -> bool:
         return not all(isinstance(layer.mode, _NEUTRAL) for layer in ms.explain(func))
     except TypeError:  # `explain` does not know the function, but a fallback would take it.
         return True
+
+
+def _made_regular(name: str, operands: object) -> Any:
+    """For the operands of a write to a regular tensor."""
+    specs = [dtensor.spec_of(tensor) for tensor in leaves(operands, DTensor)]
+    if spread := [spec for spec in specs if is_spread(spec) and not has_partials(spec)]:
+        announce_gather(whole_bytes(*spread), f"{name} to a regular tensor", has_rule=False)
+    with allowing_gathers():
+        return replaced(operands, as_regular)
 
 
 def _reduced(tensor: DTensor) -> DTensor:
