@@ -3,6 +3,7 @@
 import operator
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -11,31 +12,52 @@ from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._base.layout import Layout, to_local
 from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._shard import wrap_dim
-from modestack.distributed._spatial.halo_exchange import Exchange, fetch
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored
+
+_MODES = ("constant", "circular", "reflect", "replicate")
 
 
 @compiler_disable
 @without_torch_function
-def halo(dtensor: DTensor, dim: int, before: int, after: int) -> Tensor:
+def halo(dtensor: DTensor, dim: int, before: int, after: int, mode: str = "constant") -> Tensor:
     """This rank's shard as a regular tensor, widened along `dim` by its neighbours' edges.
 
-    The result is always `before + after` longer than the shard: beyond the ends of the whole
-    tensor it holds zeros. A halo may be wider than a shard. Gradients, of any order, return to
-    the ranks that own the elements. Every rank must make the same call, and use its result.
+    The result is always `before + after` longer than the shard. Beyond the ends of the whole
+    tensor it holds what `F.pad` gives in this `mode`: zeros, or for "circular" the other end, for
+    "reflect" a mirror image and for "replicate" the last element again. A halo may be wider than a
+    shard. Gradients, of any order, return to the ranks that own the elements. Every rank must make
+    the same call, and use its result.
     """
     if not isinstance(dtensor, DTensor):
         raise TypeError(f"halo takes a DTensor, not {type(dtensor).__name__}")
     before, after = operator.index(before), operator.index(after)
     if before < 0 or after < 0:
         raise ValueError(f"a halo's widths cannot be negative: got {before} and {after}")
-    keep_ranks_in_order()
+    if mode not in _MODES:
+        raise ValueError(f"a halo's mode is one of {', '.join(map(repr, _MODES))}, not {mode!r}")
     layout = Layout.of(dtensor).simple
-    exchange, window = _plan(layout, wrap_dim(dim, len(layout.shape)), before, after)
-    return fetch(to_local(dtensor, layout), exchange, window)
+    dim = wrap_dim(dim, len(layout.shape))
+    size, width = layout.shape[dim], max(before, after)
+    least = {"constant": 0, "circular": width, "reflect": width + 1, "replicate": 1}[mode]
+    if width and size < least:
+        raise ValueError(f"a {mode} halo of width {width} is too wide for a dim of size {size}")
+    keep_ranks_in_order()
+    exchange, fetched = _plan(layout, dim, before, after, mode)
+    values = fetch(to_local(dtensor, layout), exchange, fetched)
+    if mode in ("constant", "circular"):
+        return values
+    span = layout.spans[dim]
+    # Made on the device, since a copy to it would wait for it.
+    index = torch.arange(span.start - before, span.stop + after, device=values.device)
+    nearest = index.clamp(0, size - 1)
+    sources = 2 * nearest - index if mode == "reflect" else nearest
+    return values.index_select(dim, sources - fetched.start)
 
 
 @lru_cache(maxsize=1024)
-def _plan(layout: Layout, dim: int, before: int, after: int) -> tuple[Exchange, range]:
+def _plan(layout: Layout, dim: int, before: int, after: int, mode: str) -> tuple[Exchange, range]:
     axis = layout.axis(dim)
     windows = [range(span.start - before, span.stop + after) for span in axis.spans]
-    return Exchange(dim, axis, windows), windows[axis.me]
+    if mode in ("reflect", "replicate"):
+        windows = [mirrored(window, layout.shape[dim], mode == "reflect") for window in windows]
+    return Exchange(dim, axis, windows, wraps=mode == "circular"), windows[axis.me]

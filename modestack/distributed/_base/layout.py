@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,19 +21,18 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from typing_extensions import override
 
 from modestack._torch import autograd, dtensor
-from modestack._torch.disable import without_torch_function
+from modestack._torch.disable import modes_disabled, without_torch_function
 from modestack._torch.sharding_prop import placed
+from modestack.distributed._base import regions
 from modestack.distributed._base.groups import default_group, redistribute
+from modestack.distributed._base.messages import Peers
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis(Peers):
     """The ranks among which one dim of a tensor is divided, in the order of their parts."""
 
     spans: tuple[range, ...]  # the indices that each one holds; the last ones may be empty
-    ranks: tuple[int, ...]  # global ranks
-    me: int  # this rank's position in both
-    group: dist.ProcessGroup  # It holds these ranks, and may hold others.
-    on_whole_group: bool  # Whether every rank of `group` is on the mesh, and so makes each call.
 
 
 class Layout:
@@ -111,7 +111,7 @@ class Layout:
     @cached_property
     def spans(self) -> tuple[range, ...]:
         """For each dim, the indices that this rank holds."""
-        return tuple(self._span(dim, self._coordinate) for dim in range(len(self.shape)))
+        return self.spans_at(self._coordinate)
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
@@ -119,22 +119,40 @@ class Layout:
 
     def axis(self, dim: int) -> Axis:
         """The ranks whose parts differ from this rank's only along `dim`."""
-        dividing = self.mesh_dims(dim)
+        peers, coordinates = self.peers(self.mesh_dims(dim))
+        return Axis(**vars(peers), spans=tuple(self._span(dim, at) for at in coordinates))
+
+    def peers(self, mesh_dims: Sequence[int]) -> tuple[Peers, list[tuple[int, ...]]]:
+        """The ranks that differ from this one only along `mesh_dims`, and their coordinates."""
         choices = [
-            range(self.mesh.size(i)) if i in dividing else [here]
+            range(self.mesh.size(i)) if i in mesh_dims else [here]
             for i, here in enumerate(self._coordinate)
         ]
-        line = list(itertools.product(*choices))
-        ranks = self.mesh.mesh
+        coordinates = list(itertools.product(*choices))
+        with modes_disabled():  # A checkpoint must not count more operators in the first step.
+            ranks = tuple(int(self.mesh.mesh[at]) for at in coordinates)
         # A mesh has no group that spans several of its dims, but the default group does.
-        group = self.mesh.get_group(dividing[0]) if len(dividing) == 1 else default_group()
-        return Axis(
-            spans=tuple(self._span(dim, coordinate) for coordinate in line),
-            ranks=tuple(int(ranks[coordinate]) for coordinate in line),
-            me=line.index(self._coordinate),
-            group=group,
-            on_whole_group=len(dividing) == 1 or self.mesh.size() == group.size(),
-        )
+        group = self.mesh.get_group(mesh_dims[0]) if len(mesh_dims) == 1 else default_group()
+        on_whole_group = len(mesh_dims) == 1 or self.mesh.size() == group.size()
+        return Peers(ranks, coordinates.index(self._coordinate), group, on_whole_group), coordinates
+
+    def spans_at(self, coordinate: Sequence[int]) -> tuple[range, ...]:
+        """For each dim, the indices that the rank at this place on the mesh holds."""
+        return tuple(self._span(dim, coordinate) for dim in range(len(self.shape)))
+
+    def empty(self, like: Tensor) -> Tensor:
+        """An unfilled local tensor, with the dtype and device of the regular tensor `like`."""
+        return like.new_empty_strided(self.local_shape, self._local_stride)
+
+    def can_reshard(self, source: Layout) -> bool:
+        """Whether `source` is sharded, and every dim of the mesh that divides it divides this."""
+        divided = set(source.mesh_dims(*source.sharded_dims))
+        are_simple = source.simple is source and self.simple is self
+        return are_simple and set() < divided <= set(self.mesh_dims(*self.sharded_dims))
+
+    def resharded(self, local: Tensor, source: Layout) -> Tensor:
+        """This rank's part of the tensor whose part under `source` is `local`. Never a view."""
+        return regions.between(source, self).into(self.empty(local), local)
 
     def wrap(self, local: Tensor) -> DTensor:
         """The DTensor whose part on this rank is `local`. Autograd does not record this."""
@@ -153,7 +171,7 @@ class Layout:
                     self.mesh, self.placements, self.shape, stride, local.dtype
                 )
                 return dtensor.wrap(local, spec)
-            local = local.new_empty_strided(self.local_shape, self._local_stride).copy_(local)
+            local = self.empty(local).copy_(local)
         dtype = local.dtype
         if dtype not in self._specs:
             stride = dense_stride(self.shape, self.order)
@@ -169,6 +187,8 @@ class Layout:
         spec = dtensor.spec_of(tensor)
         if spec.placements == self.placements:
             return dtensor.alias(tensor)
+        if self.can_reshard(source := Layout.of(tensor)):  # On cpu, DTensor would gather for this.
+            return self.resharded(dtensor.alias(tensor), source)
         return redistribute(dtensor.alias(tensor), spec, placed(spec, self.placements))
 
     @cached_property

@@ -14,7 +14,7 @@ from modestack.distributed._base.dry_run import dry_run
 from modestack.distributed._base.layout import Layout, as_regular, from_local, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._spatial.geometry import order_of, planned, result_shape
-from modestack.distributed._spatial.halo_exchange import Exchange, fetch, shifted
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored, shifted
 from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 aten = torch.ops.aten
@@ -116,13 +116,8 @@ def _plan_mirror(call: ms.Call, layout: Layout, name: str, reflects: bool) -> St
 
 
 def _mirroring(size: int, before: int, after: int, reflects: bool) -> ReceptiveField:
-    def source(i: int) -> int:
-        nearest = min(max(i, 0), size - 1)
-        return 2 * nearest - i if reflects else nearest
-
     def reads(outputs: range) -> range:
-        sources = [source(i) for i in shifted(outputs, -before)]
-        return range(min(sources), max(sources) + 1)
+        return mirrored(shifted(outputs, -before), size, reflects)
 
     cropped = -min(before, 0) - min(after, 0)
     return ReceptiveField(reads, least=max(before, after, 0) * reflects + cropped + 1)

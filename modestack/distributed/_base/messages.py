@@ -1,6 +1,7 @@
-"""Sends and receives between the ranks of an axis, within NCCL's rules."""
+"""Sends and receives between some of the ranks of a mesh, within NCCL's rules."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from weakref import WeakSet
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from modestack._torch.disable import modes_disabled
 from modestack.distributed._base.groups import group_for
-from modestack.distributed._base.layout import Axis
 
 # A global rank, and the contiguous tensor that goes to it or comes from it.
 Message = tuple[int, Tensor]
@@ -17,26 +17,35 @@ Message = tuple[int, Tensor]
 _connected: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
+@dataclass(frozen=True)
+class Peers:
+    """Ranks that send to one another."""
+
+    ranks: tuple[int, ...]  # global ranks
+    me: int  # this rank's position among them
+    group: dist.ProcessGroup  # It holds these ranks, and may hold others.
+    on_whole_group: bool  # Whether every rank of `group` is on the mesh, and so makes each call.
+
+
 def send_and_receive(
-    axis: Axis, device: torch.device, sends: Sequence[Message], receives: Sequence[Message]
+    peers: Peers, device: torch.device, sends: Sequence[Message], receives: Sequence[Message]
 ) -> Callable[[], None]:
     """Starts the messages, and returns a function that waits for them.
 
     Every rank of the mesh makes this call, even with nothing to send. NCCL has no tags, so the
     messages between two ranks must be listed in the same order on both.
     """
-    if len(axis.ranks) == 1 or device.type == "meta":
+    if len(peers.ranks) == 1 or device.type == "meta":
         return lambda: None
-    group = group_for(device, axis.group, axis.ranks)
-    # They travel as bytes, since NCCL lacks some dtypes. The ranks along an axis agree in every
-    # other dim, so both sides skip an empty message.
+    group = group_for(device, peers.group, peers.ranks)
+    # They travel as bytes, since NCCL lacks some dtypes. Both sides skip an empty message.
     ops = [
-        dist.P2POp(op, tensor.view(-1).view(torch.uint8), rank, group)
+        dist.P2POp(op, tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), rank, group)
         for op, messages in ((dist.irecv, receives), (dist.isend, sends))
         for rank, tensor in messages
         if tensor.numel()
     ]
-    if axis.on_whole_group:
+    if peers.on_whole_group:
         if device.type != "cpu" and group not in _connected:
             _connect(group, device)
         works = dist.batch_isend_irecv(ops) if ops else []
@@ -54,7 +63,7 @@ def send_and_receive(
 def _connect(group: dist.ProcessGroup, device: torch.device) -> None:
     """A group's first batch builds NCCL's communicator, and hangs unless every rank is in it.
 
-    In a real exchange some rank may have no halo, so the first batch is a byte around a ring.
+    In a real exchange some rank may have no message, so the first batch is a byte around a ring.
     """
     rank, size = group.rank(), group.size()
     # A checkpoint that counts operators must not see more of them in the first step.
