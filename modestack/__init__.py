@@ -16,20 +16,24 @@ from modestack._carry.decorators import isolated
 from modestack._carry.snapshot import Snapshot, snapshot
 from modestack._dispatch.call import Call
 from modestack._errors import StackError
-from modestack._fingerprint.cache import cache_by_layout
-from modestack._fingerprint.summary import fingerprint
+from modestack._fingerprint.cache import Cached, CacheInfo, cache_by_layout
+from modestack._fingerprint.summary import Fingerprint, fingerprint
 from modestack._patches import dataloader_workers as _hooks_workers  # noqa: F401
 from modestack._patches.install import install, uninstall
 from modestack._scopes.device import device, get_default_device, set_default_device
 from modestack._scopes.introspection import Layer, check, explain, find, stack
 from modestack._scopes.mode import Mode, handles
 from modestack._scopes.suspend import suspend, suspend_all
-from modestack._scopes.use import enable, use
+from modestack._scopes.use import Handle, enable, use
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "CacheInfo",
+    "Cached",
     "Call",
+    "Fingerprint",
+    "Handle",
     "Layer",
     "Mode",
     "Snapshot",

@@ -2,11 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
 
+from modestack._torch.dynamo import skip_own_frame
 from modestack._torch.frames import Frame, frames, line_of, mode_and_function
+from modestack._torch.modules import MODULE_CALL
 
 Site = tuple[str, int]
+UNKNOWN_LINE = "an unknown line"
+
+_T = TypeVar("_T")
 
 _LIBRARIES = ("torch", "modestack", "contextlib")
 _GO_BETWEENS = ("modestack.", "torch.overrides", "torch.utils._contextlib")
@@ -29,6 +36,33 @@ def where(site: Site | None) -> str | None:
     return None if site is None else f"{site[0]}:{site[1]}"
 
 
+class SavedLine(NamedTuple):
+    """What we need of a frame, without its tensors."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+    lineno: int
+
+
+def saved_line() -> SavedLine | None:
+    frame = _users_frame(from_handler=False)
+    return None if frame is None else SavedLine(frame.f_code, frame.f_globals, line_of(frame))
+
+
+@skip_own_frame
+def called_from(
+    line: SavedLine | None, run: object, function: Callable[..., _T], /, *args: Any, **kwargs: Any
+) -> _T:
+    """Calls `function`. A search through the frames ends here, and takes `line` or `run` instead.
+
+    Beyond a checkpoint's recompute lies the call of `backward`, or on an accelerator nothing.
+    """
+    return function(*args, **kwargs)
+
+
+CALLED_FROM = called_from.__code__
+
+
 def callers(from_handler: bool = False) -> Iterator[tuple[str, Frame]]:
     """The frames that led here, with their modules, less the layers that only passed a call on.
 
@@ -49,11 +83,15 @@ def callers(from_handler: bool = False) -> Iterator[tuple[str, Frame]]:
             held, passing_on = [], False
             # A decorator may have put another function in its place.
             entry = getattr(getattr(cls, "__torch_function__", None), "__code__", None)
+        elif code is CALLED_FROM and isinstance(frame, FrameType):
+            if (line := frame.f_locals["line"]) is not None:
+                held.append((line.f_globals.get("__name__") or "", line))
+            break
         elif code.co_name == "proceed" and module.startswith("modestack."):
             passing_on = True
         elif not (passing_on or code is entry or module.startswith(_GO_BETWEENS)):
             held.append((module, frame))
-            if len(held) > _HELPERS:
+            if code.co_name == MODULE_CALL or len(held) > _HELPERS:  # No layer is passing it on.
                 yield from held
                 held, func = [], None
     yield from held
@@ -70,7 +108,7 @@ def _users_frame(from_handler: bool) -> Frame | None:
 
 def _line(frame: Frame | None) -> str:
     """There is no frame of the user's on autograd's device threads, for one."""
-    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{line_of(frame)}"
+    return UNKNOWN_LINE if frame is None else f"{frame.f_code.co_filename}:{line_of(frame)}"
 
 
 def users_line(from_handler: bool = False) -> str:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
 from modestack._callsite import Site
+from modestack._running import Names
 
 
 @functools.cache
@@ -102,6 +103,8 @@ class ModeRecord(StackRecord):
     is_layer: ClassVar[bool] = True
 
     mode: TorchFunctionMode
+    names: Names | None = field(default=None, init=False)
+    """If `attach` has turned the mode on, the names of the modules in the model given to it."""
 
     @override
     def describe(self) -> str:

@@ -13,13 +13,20 @@ ROOT = Path(__file__).parents[1]
 # None marks a name that users do not call.
 SURFACE = {
     ms: {
+        "CacheInfo": None,
+        "Cached": None,
         "Call": None,
+        "Call.get": "(self, name, default=None)",
         "Call.proceed": "(self, /, **changes)",
         "Call.redirect": "(self, function)",
+        "Fingerprint": None,
+        "Handle": None,
+        "Handle.remove": "(self)",
         "Layer": "(mode, opened_at)",
         "Mode": "()",
         "Mode.cache_key": "(self)",
         "Mode.fallback": "(self, call)",
+        "Mode.for_recompute": "(self)",
         "Snapshot": None,
         "Snapshot.restore": "(self)",
         "Snapshot.wrap": "(self, function)",

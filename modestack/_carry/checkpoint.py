@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
+from modestack._carry.for_recompute import Replacements
 from modestack._carry.snapshot import Restore, frozen
 from modestack._records import Marker, StackRecord
+from modestack._running import Origin
 from modestack._stack.enter_exit import leave, open_scope
 from modestack._stack.sync import read
 from modestack._torch.dispatch_modes import (
@@ -51,7 +53,9 @@ class Recompute:
     """The stack for a recompute: the present one, and on top what `context_fn` opens for it."""
 
     def __init__(self, modes: Sequence[TorchDispatchMode] = ()) -> None:
-        self._forward = frozen(read().active())
+        active = frozen(read().active())
+        self._forward = Replacements(active).in_records(active)
+        self._origin = Origin()
         self._opened: tuple[StackRecord, ...] = ()
         self._dispatch_modes = modes
         self._dispatch_opened: list[TorchDispatchMode] = []
@@ -73,7 +77,7 @@ class Recompute:
                     )
                 for scope in self._scopes:
                     scopes.enter_context(scope())
-                return function(*args, **kwargs)
+                return self._origin.bind(function)(*args, **kwargs)
 
         return carried
 

@@ -1,17 +1,30 @@
 """What a handler is given."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+# mypy: no-warn-return-any
 
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch.nn import Module
+from typing_extensions import TypeVar
+
+from modestack._callsite import UNKNOWN_LINE, users_line
 from modestack._dispatch import under_compile
 from modestack._dispatch.device_mode import pass_on
-from modestack._functions.arguments import Shape, locate, outline, translated
-from modestack._torch.dynamo import is_dynamo_compiling
+from modestack._functions.arguments import Shape, has_argument, locate, outline, translated
+from modestack._functions.variants import shared_name
+from modestack._records import ModeRecord
+from modestack._running import Run, handler_frame, innermost_run
+from modestack._torch.dynamo import break_graph, constant, is_dynamo_compiling
 from modestack._torch.function_modes import modes_apply, pops, push
 from modestack._torch.names import name_of
 
 if TYPE_CHECKING:
     from modestack._dispatch.mode_group import ModeGroup
+
+# A call may return anything. Unlike `Any`, this becomes the type that the handler is declared to
+# return, so that `mypy --strict` accepts `return call.proceed()`.
+_Result = TypeVar("_Result", default=Any)
 
 
 class Call:
@@ -21,7 +34,7 @@ class Call:
     `fallback` they are those of `func`.
     """
 
-    __slots__ = ("_below", "_handled", "args", "func", "kwargs")
+    __slots__ = ("_below", "_handled", "_record", "_run", "args", "func", "kwargs")
 
     def __init__(
         self,
@@ -30,12 +43,15 @@ class Call:
         kwargs: dict[str, Any],
         handled: Callable[..., Any],
         below: "ModeGroup | None",
+        record: ModeRecord | None = None,
     ) -> None:
         self.func = func
         self.args = args
         self.kwargs = kwargs
         self._handled = handled
         self._below = below
+        self._record = record
+        self._run: Run | Literal[False] | None = False  # It is False until someone asks.
 
     def __repr__(self) -> str:
         shown = [type(a).__name__ for a in self.args] + [f"{k}=..." for k in self.kwargs]
@@ -51,7 +67,60 @@ class Call:
             return value + len(self["weight"])
         return translated(value, encoding)
 
-    def proceed(self, /, **changes: Any) -> Any:
+    def __contains__(self, name: str) -> bool:
+        """Whether the function has an argument of this name, be it given in this call or not."""
+        return has_argument(self._handled, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """`call[name]`, or `default` if the function has no such argument."""
+        return self[name] if has_argument(self._handled, name) else default
+
+    @property
+    def name(self) -> str:
+        """What all variants and in-place forms are called: "add" for `x + y` and for `x += y`."""
+        return shared_name(self.func)
+
+    @property
+    def site(self) -> str:
+        """The innermost line outside torch and modestack that led to the call, as "file:line"."""
+        if not is_dynamo_compiling():
+            handler_frame()
+        site = _site()
+        if is_dynamo_compiling() and site == UNKNOWN_LINE:
+            break_graph()  # The line lies outside the graph, and may differ at the next call.
+        return site
+
+    @property
+    def module(self) -> Module | None:
+        """The innermost module that is running, or None."""
+        run = self._innermost_run()
+        return None if run is None else run.module
+
+    @property
+    def module_name(self) -> str | None:
+        """The name of `module` in the model given to `attach`, or else in the outermost module."""
+        run = self._innermost_run()
+        if run is None:
+            return None
+        return ((self._record and self._record.names) or run.names).of(run)
+
+    @property
+    def module_locals(self) -> dict[Hashable, Any] | None:
+        """A dict that lasts for this run of `module`, and that all modes share.
+
+        A checkpoint's recompute starts from a shallow copy, made when the checkpoint began.
+        """
+        run = self._innermost_run()
+        return None if run is None else run.locals
+
+    def _innermost_run(self) -> Run | None:
+        if is_dynamo_compiling():
+            break_graph()  # One graph may serve many modules, such as each layer of a transformer.
+        if self._run is False:
+            self._run = innermost_run(handler_frame())
+        return self._run
+
+    def proceed(self, /, **changes: Any) -> _Result:  # type: ignore[type-var]
         """Passes the call on to the layers below, with these arguments changed."""
         if changes:
             return self._changed(changes).proceed()
@@ -69,7 +138,7 @@ class Call:
             break
         return self.func(*self.args, **self.kwargs)  # The handler has opened a scope of its own.
 
-    def redirect(self, function: Callable[..., Any]) -> Any:
+    def redirect(self, function: Callable[..., _Result]) -> _Result:
         """Calls `function` instead, as if it were the function given to `@handles`."""
         if self.func == self._handled:  # property getters are equal, never identical
             return function(*self.args, **self.kwargs)
@@ -138,6 +207,11 @@ class Call:
                 f"{name_of(self._handled)}, which has no argument {', '.join(extra)}. "
                 f"Handle {name_of(self.func)} instead."
             )
+
+
+@constant
+def _site() -> str:
+    return users_line(from_handler=True)
 
 
 def _counts_from_end(name: str, value: Any, encoding: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from typing_extensions import override
 
 from modestack._functions.signatures import Parameter, Signature, signatures
-from modestack._torch.dynamo import precomputed
+from modestack._torch.dynamo import constant, precomputed
 from modestack._torch.function_cache import function_cache
 from modestack._torch.names import name_of
 from modestack._torch.schemas import REQUIRED
@@ -159,6 +159,16 @@ def _named(func: object, name: str) -> Parameter:
             return next((p for p in found if p.default is not REQUIRED), found[0])
     valid = ", ".join(dict.fromkeys(p.name for p in parameters))
     raise UnknownArgument(f"{name_of(func)} has no argument {name!r}. Its arguments are: {valid}")
+
+
+@constant
+@function_cache
+def has_argument(func: object, name: str) -> bool:
+    try:
+        _named(func, name)
+    except UnknownArgument:
+        return False
+    return True
 
 
 class UnknownArgument(KeyError):

@@ -15,8 +15,10 @@ import torch
 import torch.nn.functional as F
 
 from modestack._torch import schemas
+from modestack._torch.dynamo import constant
 from modestack._torch.function_bodies import definition
-from modestack._torch.names import name_of
+from modestack._torch.function_cache import function_cache
+from modestack._torch.names import bare_name, name_of
 
 _BINARY = {
     **{name: name for name in ("add", "sub", "mul", "div", "pow", "matmul")},
@@ -119,6 +121,27 @@ def operator_name(func: object) -> str | None:
         if candidate and func in _variants_of(candidate):
             return candidate
     return None
+
+
+@functools.cache
+def _usual_name(operator: str) -> str:
+    """Of an operator's names, the one that is no alias: "clamp" for "clip", "erf" in `torch`."""
+    prefixes = ("special_", "linalg_")
+    pairs = (*schemas.documented_aliases(), *_UNDOCUMENTED_ALIASES)
+    aliases = {alias for alias, name in pairs if alias != name and not name.startswith(prefixes)}
+    usual = min(names_for(operator), key=lambda name: (name.startswith(prefixes), name in aliases))
+    return next((name for name, op in _OPERATOR_OF.items() if op == usual), usual)
+
+
+@constant
+@function_cache
+def shared_name(func: object) -> str:
+    """The name that `func` shares with its variants and their in-place forms."""
+    name = (type(func).__hash__ is not None and operator_name(func)) or bare_name(func)
+    name = OPERATORS.get(name, name)
+    if name.startswith("__") and name.endswith("__"):
+        return name[2:-2]
+    return _usual_name(name.removesuffix("_") or name)
 
 
 def normalised(func: object) -> Any:

@@ -58,6 +58,16 @@ class Mode(Scope, TorchFunctionMode):
 
     fallback._modestack_default = True  # type: ignore[attr-defined]
 
+    def for_recompute(self) -> TorchFunctionMode | None:
+        """The mode to have on in this one's place when a checkpoint is recomputed, or None.
+
+        It is asked as each checkpoint starts. If a handler reads attributes that will have changed
+        by the backward pass, override this to return `copy.copy(self)`.
+        """
+        return self
+
+    for_recompute._modestack_default = True  # type: ignore[attr-defined]
+
     def cache_key(self) -> Hashable:
         """Override this to say what in the mode matters to `fingerprint`."""
         return NotImplemented  # type: ignore[no-any-return]

@@ -15,6 +15,13 @@ with private_names():
 _SUBMODULE = re.compile(r"^(linalg|fft|special)_")
 
 
+def bare_name(func: object) -> str:
+    """The name of `func` without its namespace or its overload."""
+    if isinstance(func, MethodWrapperType):  # the getter or setter of a property
+        return bare_name(getattr(func.__self__, "fget", func.__self__))
+    return getattr(packet_of(func) or func, "__name__", type(func).__name__)
+
+
 def name_of(func: object) -> str:
     """`func` as a user would write it."""
     func = as_called(func)

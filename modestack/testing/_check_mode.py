@@ -387,6 +387,7 @@ def _wrong_gradients(make_mode: MakeMode, forms: list[str]) -> str | None:
                 return (
                     f"Gradients are wrong under checkpoint: `{form}` {what} when it is recomputed "
                     f"{'inside' if inside else 'after'} the mode's block; the mode must treat a "
-                    "call the same way the second time."
+                    "call the same way the second time. If it has state, return a copy of it from "
+                    "`for_recompute()`."
                 )
     return None
