@@ -13,7 +13,7 @@ SIM := --modestack-device=sim
 VISION := .venv-vision
 BENCHMARKS := dispatch growth fingerprint overlap sharded decoding building
 
-.PHONY: demo test test-full coverage lint bench
+.PHONY: demo test test-full test-slow test-slow-sim test-vision coverage lint bench
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
@@ -22,9 +22,16 @@ test: lint
 	$(PYTEST)
 	$(PYTEST) $(SIM) -m "on_device and not slow and not slow_on_sim"
 
-test-full: test $(VISION)/tools
+# The stages share nothing, so `make -j2 test-full` runs two at a time.
+test-full: test test-slow test-slow-sim test-vision
+
+test-slow: $(VENV)/tools
 	$(PYTEST) -m slow
+
+test-slow-sim: $(VENV)/tools
 	$(PYTEST) $(SIM) -m "on_device and (slow or slow_on_sim)"
+
+test-vision: $(VISION)/tools
 	$(VISION)/bin/python -m pytest -q $(SIM) -m slow -k torchvision tests/downstream
 
 coverage: $(VENV)/tools

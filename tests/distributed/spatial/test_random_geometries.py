@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch.nn.functional as F
 
-from helpers.ranks import grid, on_2_3_and_4_ranks
+from helpers.ranks import DEVICE, grid, on_2_3_and_4_ranks
 from helpers.spatial_checks import check_or_refuse, described, randn, treat_shards_as_large
 
 
@@ -157,6 +157,8 @@ def test_random_geometries_on_a_grid_equal_one_process(kind):
     "ranks", [pytest.param(n, marks=pytest.mark.ranks(n, timeout=500)) for n in (2, 3, 4)]
 )
 def test_many_more_geometries_equal_one_process(ms_mesh, ranks, kind):
-    sweep(ms_mesh, kind, range(6, 200))
+    # sim is slow, and the pieces that a geometry needs are the same on every device.
+    seeds = range(6, 40 if DEVICE == "sim" else 200)
+    sweep(ms_mesh, kind, seeds)
     if ranks == 4:
-        sweep(grid(), kind, range(6, 200))
+        sweep(grid(), kind, seeds)
