@@ -45,6 +45,8 @@ class StackRecord(_WeaklyReferable):
     """For a task's copy of a record of its creator's, the record that the scope itself opened."""
     inside: frozenset[int] = field(default=frozenset(), init=False)
     """For a record that went beneath open suspensions, their serials: they do not hide it."""
+    names: Names | None = field(default=None, init=False)
+    """If `attach` has opened it, the names of the modules in the model that was given to that."""
     weak: dict[str, weakref.ref[Any]] | None = field(default=None, init=False)
 
     def describe(self) -> str:
@@ -103,8 +105,6 @@ class ModeRecord(StackRecord):
     is_layer: ClassVar[bool] = True
 
     mode: TorchFunctionMode
-    names: Names | None = field(default=None, init=False)
-    """If `attach` has turned the mode on, the names of the modules in the model given to it."""
 
     @override
     def describe(self) -> str:

@@ -1,11 +1,12 @@
 """Activation checkpointing that recomputes under the forward's stack."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 
+from modestack._carry import attached
 from modestack._carry.for_recompute import Replacements
 from modestack._carry.snapshot import Restore, frozen
 from modestack._records import Marker, StackRecord
@@ -50,16 +51,28 @@ def checkpoint(
 
 
 class Recompute:
-    """The stack for a recompute: the present one, and on top what `context_fn` opens for it."""
+    """The stack for a recompute: the present one, and on top what `context_fn` opens for it.
 
-    def __init__(self, modes: Sequence[TorchDispatchMode] = ()) -> None:
+    With `attached_only`, it is the stack that the recompute finds, and on top the attached modes.
+    """
+
+    def __init__(
+        self, modes: Sequence[TorchDispatchMode] = (), attached_only: bool = False
+    ) -> None:
         active = frozen(read().active())
-        self._forward = Replacements(active).in_records(active)
+        replacements = Replacements(active)
+        attachments = attached.attachments()
+        if attached_only:
+            ids = {id(attachment._mode) for attachment in attachments}
+            active = tuple(r for r in active if r.names or id(getattr(r, "mode", None)) in ids)
+        self._attached_only = attached_only
+        self._forward = replacements.in_records(active)
+        self._attached = {a: replacements.of(a._mode_to_turn_on()) for a in attachments}
         self._origin = Origin()
         self._opened: tuple[StackRecord, ...] = ()
         self._dispatch_modes = modes
         self._dispatch_opened: list[TorchDispatchMode] = []
-        self._scopes = recompute_scopes()
+        self._scopes = recompute_scopes() if active or not attached_only else []
 
     def carry(self, function: Callable[..., _T], after_forward: bool) -> Callable[..., _T]:
         """`function` under that stack. With `after_forward`, the first call is left as it is."""
@@ -70,7 +83,7 @@ class Recompute:
             if after_forward:
                 after_forward = False
                 return function(*args, **kwargs)
-            with Restore(self._forward + self._opened), ExitStack() as scopes:
+            with self._stack(), attached.recomputing(self._attached), ExitStack() as scopes:
                 if self._dispatch_modes:
                     scopes.enter_context(
                         dispatch_modes_again(self._dispatch_modes, self._dispatch_opened)
@@ -79,7 +92,16 @@ class Recompute:
                     scopes.enter_context(scope())
                 return self._origin.bind(function)(*args, **kwargs)
 
+        carried._modestack_carried = True  # type: ignore[attr-defined]
         return carried
+
+    def _stack(self) -> _Context:
+        if not self._attached_only:
+            return Restore(self._forward + self._opened)
+        if not self._forward:
+            return nullcontext()
+        # Reading a saved tensor starts a recompute too, and the forward's modes may still be on.
+        return Restore(frozen(r for r in read().active() if not r.names) + self._forward)
 
     def watch(self, context: _Context) -> _Context:
         # Torch looks at what selective checkpointing gives it, and those open no function mode.
@@ -90,6 +112,11 @@ class Recompute:
 
     def watch_second(self, forward: _Context, recompute: _Context) -> tuple[_Context, _Context]:
         return forward, self.watch(recompute)
+
+
+def is_carried(function: Callable[..., Any]) -> bool:
+    """Whether `function` comes from `checkpoint` above, which has seen to its recompute."""
+    return hasattr(function, "_modestack_carried")
 
 
 class _Watched:

@@ -15,7 +15,7 @@ class Replacements:
         self._devices = tuple(record for record in active if isinstance(record, DeviceRecord))
         self._answers: dict[int, TorchFunctionMode | None] = {}
 
-    def of(self, mode: TorchFunctionMode) -> TorchFunctionMode | None:
+    def of(self, mode: TorchFunctionMode | None) -> TorchFunctionMode | None:
         ask = getattr(mode, "for_recompute", None)
         if ask is None or hasattr(ask, "_modestack_default"):
             return mode

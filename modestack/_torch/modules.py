@@ -5,11 +5,30 @@ from types import FrameType
 
 from torch.nn import Module
 
-from modestack._torch import private_names
+from modestack._torch import private_names, require_in_source
 
 with private_names():
     MODULE_CALL = Module._call_impl.__name__
     """The method that runs a module's hooks and its `forward`."""
+    _GLOBALS = Module._call_impl.__globals__
+
+
+def called_module(frame: FrameType) -> Module | None:
+    """The module whose `forward` torch is calling, if `frame` is torch's code for that."""
+    return frame.f_locals.get("self") if frame.f_globals is _GLOBALS else None
+
+
+def is_recomputed(frame: FrameType | None) -> bool:
+    """Whether `frame` is a part of a recompute by torch's checkpoint, of either kind."""
+    require_in_source("utils/checkpoint.py", "def recompute_fn(")
+    while frame is not None:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == "torch.utils.checkpoint" and name in ("backward", "recompute_fn"):
+            return True
+        if module == "torch.autograd":  # A reentrant checkpoint runs a backward pass of its own.
+            break
+        frame = frame.f_back
+    return False
 
 
 def module_in(frame: FrameType) -> Module | None:
