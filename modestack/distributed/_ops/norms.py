@@ -1,74 +1,67 @@
 """Batch, instance, group and layer norm, with statistics over all ranks' parts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack.distributed._base.grad_sync import Groups, replicated, summed
-from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack._torch.disable import without_torch_function
+from modestack._torch.dispatch_modes import without_dispatch_modes
+from modestack.distributed._base.grad_sync import replicated, summed
+from modestack.distributed._base.layout import (
+    Layout,
+    dense_stride,
+    from_local,
+    memory_order,
+    to_local,
+)
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
+from modestack.distributed._ops.norm_autograd import Norm, wide_dtype
 from modestack.distributed._ops.operands import (
-    after_reducing,
     as_autocast_would,
     is_autocast,
     refuse,
-    shared_sum,
     simple_layout,
 )
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
+_ON_A_SAMPLE: dict[Callable[..., Tensor], Callable[[Tensor], Tensor]] = {
+    F.batch_norm: lambda x: F.batch_norm(x, None, None, training=True),
+    F.instance_norm: lambda x: F.instance_norm(x) if x.ndim > 2 else x,
+    F.group_norm: lambda x: F.group_norm(x, 1),
+}
+
 
 class Norms(MeshMode):
     @handles_shards(F.batch_norm)
     def batch_norm(self, call: ms.Call) -> Any:
-        return self._by_channel(call, call["training"], over_batch=True)
+        return self._by_channel(call, F.batch_norm, call["training"])
 
     @handles_shards(F.instance_norm)
     def instance_norm(self, call: ms.Call) -> Any:
-        return self._by_channel(call, call["use_input_stats"], over_batch=False)
+        return self._by_channel(call, F.instance_norm, call["use_input_stats"])
 
     @handles_shards(F.group_norm)
     def group_norm(self, call: ms.Call) -> Any:
         x, groups, weight, bias = (call[k] for k in ("input", "num_groups", "weight", "bias"))
-        layout = simple_layout(x)
-        if layout is None:
+        if (layout := simple_layout(x)) is None:
             return NotImplemented
-        if (
-            x.ndim < 2
-            or groups < 1
-            or x.shape[1] % groups
-            or not _fit(x, x.shape[1:2], weight, bias)
-        ):
+        shape = layout.shape
+        if len(shape) < 2 or groups < 1 or shape[1] % groups or math.prod(shape) < 2 * groups:
             return refuse(call)
-        size = x.shape[1] // groups
-        count = size * math.prod(x.shape[2:])
-        if count * x.shape[0] < 2:
+        if not _fit(x, shape[1:2], weight, bias):
             return refuse(call)
-        channels = layout.spans[1]
-        local = as_autocast_would(lambda t: torch.group_norm(t, 1), to_local(x, layout))
-        # Each channel first, since a group of channels may be divided among ranks.
-        mean, variance, mine = _local_moments(local, range(2, x.ndim))
-        padding = (0, 0) * (x.ndim - 2) + (
-            channels.start,
-            x.shape[1] - channels.start - len(channels),
-        )
-
-        def over_group(terms: Tensor) -> Tensor:
-            terms = F.pad(terms * (mine / count), padding).unflatten(1, (groups, size))
-            total = shared_sum(layout.groups(*range(1, x.ndim)), terms.sum(2))
-            return total.repeat_interleave(size, 1)[:, channels.start : channels.stop]
-
-        # The group's variance is its members' own, plus that of their means about the centre.
-        center = over_group(mean)
-        variance = over_group(variance + (mean - center).square())
-        affine = _per_channel(layout, weight, bias)
-        return from_local(_normalize(local, center, variance, call["eps"], *affine), layout)
+        norm = _norm(layout, False, shape[1] // groups, call["eps"])
+        local, result = _prepared(F.group_norm, x, layout)
+        parameters = replicated(layout.groups(0), weight, bias)
+        return from_local(norm.normalize(local, *parameters, norm.moments(local)), result)
 
     @handles_shards(F.layer_norm)
     def layer_norm(self, call: ms.Call) -> Any:
@@ -82,54 +75,71 @@ class Norms(MeshMode):
         local = to_local(x, layout)
         weight, bias = replicated(layout.all_groups, weight, bias)
         contiguous = Layout.get(layout.mesh, layout.placements, layout.shape)
-        if not layout.mesh_dims(*dims):
+        if not layout.mesh_dims(*dims) or 0 in shape:
             # DTensor can do this too, but with one message for each parameter's gradient.
             return from_local(F.layer_norm(local, shape, weight, bias, call["eps"]), contiguous)
         local = as_autocast_would(lambda t: torch.layer_norm(t, [2]), local)
+        # Each row is a sample of one channel.
+        rows = local.reshape(local.shape[: dims.start].numel(), 1, *local.shape[dims.start :])
+        norm = Norm(layout.groups(*dims), range(1), 1, False, 1, math.prod(shape), call["eps"])
+        out = norm.normalize(rows, None, None, norm.moments(rows)).view(local.shape)
         mine = tuple(slice(layout.spans[d].start, layout.spans[d].stop) for d in dims)
-        weight, bias = (t if t is None else t[mine] for t in (weight, bias))
-        moments = _moments(local, dims, layout.groups(*dims), math.prod(shape))
-        return from_local(_normalize(local, *moments, call["eps"], weight, bias), contiguous)
+        out = out if weight is None else out * weight[mine]
+        out = out if bias is None else out + bias[mine]
+        return from_local(out.to(local.dtype), contiguous)
 
-    def _by_channel(self, call: ms.Call, from_input: bool, over_batch: bool) -> Any:
+    def _by_channel(self, call: ms.Call, func: Callable[..., Tensor], from_input: bool) -> Any:
         x, eps = call["input"], call["eps"]
         weight, bias, *running = tensors = [call[name] for name in _PER_CHANNEL]
-        layout = simple_layout(x)
-        if layout is None:
+        if (layout := simple_layout(x)) is None:
             return NotImplemented
-        dims = [0] * over_batch + list(range(2, x.ndim))
-        count = math.prod(x.shape[dim] for dim in dims)
-        tracked = sum(t is not None for t in running)
-        usual = (count > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2
-        if x.ndim < 2 or not usual or not x.numel() or not _fit(x, x.shape[1:2], *tensors):
+        if len(layout.shape) < 2 or 0 in layout.shape or not _fit(x, layout.shape[1:2], *tensors):
             return refuse(call)
-        local = to_local(x, layout)
-        affine = _per_channel(layout, weight, bias)
-        # In eval mode the statistics are copied, since a later training step updates them in place
-        # and backward must see them as they were.
+        # With running statistics, all samples share theirs in an instance norm too.
+        norm = _norm(layout, func is F.batch_norm or not from_input, 1, eps)
+        tracked = sum(t is not None for t in running)
+        if not ((norm.count > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2):
+            return refuse(call)
+        local, result = _prepared(func, x, layout)
         if not from_input:
+            # A later training step updates the buffers, and backward must see them as they were.
             mean, variance = (
-                t.detach().to(_wide(t), copy=True) for t in _per_channel(layout, *running)
+                t.detach().to(wide_dtype(local), copy=True)[None] for t in replicated((), *running)
             )
-            return from_local(_normalize(local, mean, variance, eps, *affine), layout)
-        mean, variance = _moments(local, dims, layout.groups(*dims), count)
+            weight, bias = replicated(layout.all_groups, weight, bias)
+            out = norm._replace(groups=()).normalize(local, weight, bias, (mean, variance), False)
+            return from_local(out, result)
+        samples = () if norm.over_batch else layout.groups(0)
+        moments = mean, variance = norm.moments(local)
         if tracked:
-            with torch.no_grad():
-                # The running variance is the unbiased one, as in torch.
-                found = torch.stack([mean, variance * (count / (count - 1))])
-                found = _over_batch(found, after_reducing(layout, dims, keepdim=True))
-                for buffer, new in zip(running, found, strict=True):
-                    self.dispatch(Tensor.lerp_, buffer, new.to(buffer.dtype), call["momentum"])
-        return from_local(_normalize(local, mean, variance, eps, *affine), layout)
+            # The running variance is the unbiased one, as in torch.
+            found = torch.stack([mean, variance * (norm.count / (norm.count - 1))]).sum(1)
+            found = found if norm.over_batch else summed(samples, found) / layout.shape[0]
+            for buffer, new in zip(running, found, strict=True):
+                self._update(buffer, new.to(buffer.dtype), call["momentum"])
+        out = norm.normalize(local, *replicated(samples, weight, bias), moments)
+        return from_local(out, result)
+
+    @torch.no_grad()
+    def _update(self, buffer: Tensor, new: Tensor, momentum: float) -> None:
+        if isinstance(buffer, DTensor):
+            self.dispatch(Tensor.lerp_, buffer, new, momentum)
+        else:
+            buffer.lerp_(new, momentum)
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+@lru_cache(maxsize=1024)
+def _norm(layout: Layout, over_batch: bool, group_size: int, eps: float) -> Norm:
+    samples, channels, *image = layout.shape
+    groups = layout.groups(*range(0 if over_batch else 1, len(layout.shape)))
+    count = (samples if over_batch else 1) * group_size * math.prod(image)
+    return Norm(groups, layout.spans[1], channels, over_batch, group_size, count, eps)
 
 
+@without_torch_function
 def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
     """Whether the parameters have this shape, and a dtype that torch's kernels take with `x`."""
-    dtypes = {x.dtype, _wide(x)}
+    dtypes = {x.dtype, wide_dtype(x)}
     if is_autocast(x):
         dtypes |= {torch.float16, torch.bfloat16}
     return x.is_floating_point() and all(
@@ -137,55 +147,25 @@ def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
     )
 
 
-def _per_channel(layout: Layout, *tensors: Tensor | None) -> list[Any]:
-    """This rank's channels of each tensor, shaped to broadcast."""
-    channels = layout.spans[1]
-    index = (slice(channels.start, channels.stop), *[None] * (len(layout.shape) - 2))
-    return [t if t is None else t[index] for t in replicated(layout.all_groups, *tensors)]
+@without_torch_function
+def _prepared(func: Callable[..., Tensor], x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    """This rank's part in the dtype of the result, and the result's layout."""
+    local = to_local(x, layout)
+    dtype, order = _result_of(func, local.device, local.dtype, layout.order, is_autocast(local))
+    return local.to(dtype), layout.resized(layout.shape, order)
 
 
-def _local_moments(local: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, int]:
-    """Mean and variance over `dims` of this rank's part, and the number of elements in each."""
-    local = local.to(_wide(local))
-    if not dims:
-        return local, torch.zeros_like(local), 1
-    count = math.prod(local.shape[dim] for dim in dims)
-    if local.numel() == 0:  # The zeros must be part of the graph, as on the other ranks.
-        zeros = local.sum(tuple(dims), keepdim=True)
-        return zeros, zeros, count
-    mean = local.mean(tuple(dims), keepdim=True)
-    return mean, local.var(tuple(dims), correction=0, keepdim=True), count
-
-
-def _moments(
-    local: Tensor, dims: Sequence[int], groups: Groups, count: int
-) -> tuple[Tensor, Tensor]:
-    """The same over all parts. Sums of squares would save a message, but cancel badly."""
-    mean, variance, mine = _local_moments(local, dims)
-    center = shared_sum(groups, mean * (mine / count))
-    return center, shared_sum(groups, (variance + (mean - center).square()) * (mine / count))
-
-
-def _over_batch(statistics: Tensor, layout: Layout) -> Tensor:
-    """Stacked statistics, each laid out as `layout`, averaged over the batch for every channel."""
-    total = statistics.flatten(2).sum(1) / layout.shape[0]
-    channels = layout.spans[1]
-    whole = total.new_zeros(len(total), layout.shape[1])
-    whole[:, channels.start : channels.stop] = total
-    return summed(layout.all_groups, whole)
-
-
-def _normalize(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    eps: float,
-    weight: Tensor | None,
-    bias: Tensor | None,
-) -> Tensor:
-    """One multiply-add, so that `x` is the only large tensor kept for backward, as in torch."""
-    scale = torch.rsqrt(variance + eps)
-    if weight is not None:
-        scale = scale * weight
-    shift = -mean * scale if bias is None else bias - mean * scale
-    return (x * scale + shift).to(x.dtype)
+@lru_cache(maxsize=1024)
+def _result_of(
+    func: Callable[..., Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    order: tuple[int, ...],
+    autocast: bool,  # It is part of the cache's key.
+) -> tuple[torch.dtype, tuple[int, ...]]:
+    """Which norms run in float32, and which keep a memory format, depends on the device."""
+    shape = [2] * len(order)
+    with without_dispatch_modes():
+        x = torch.empty_strided(shape, dense_stride(shape, order), dtype=dtype, device=device)
+        out = _ON_A_SAMPLE[func](x.zero_())
+    return out.dtype, memory_order(out.stride())
