@@ -17,10 +17,12 @@ from modestack.distributed._base.groups import MISORDERED, misordered_dims
 from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._base.origin import Strict
+from modestack.distributed._ops.attention import Attention
 from modestack.distributed._ops.convolution import Convolution
 from modestack.distributed._ops.linear import Linear
 from modestack.distributed._ops.losses import Losses
 from modestack.distributed._ops.mesh_mode import handles_shards
+from modestack.distributed._ops.multi_head_attention import MultiHeadAttention
 from modestack.distributed._ops.norms import Norms
 from modestack.distributed._ops.padding import Padding
 from modestack.distributed._ops.pooling import Pooling
@@ -28,7 +30,18 @@ from modestack.distributed._ops.reductions import Reductions
 from modestack.distributed._ops.upsampling import Upsampling
 
 
-class on_mesh(Convolution, Linear, Losses, Norms, Padding, Pooling, Reductions, Upsampling):
+class on_mesh(
+    Attention,
+    Convolution,
+    Linear,
+    Losses,
+    MultiHeadAttention,
+    Norms,
+    Padding,
+    Pooling,
+    Reductions,
+    Upsampling,
+):
     """Inside this block, torch calls on DTensors give the results and gradients of one process.
 
     Every rank of `mesh` must make the same calls. A regular tensor that meets a DTensor counts as

@@ -31,7 +31,7 @@ class Norm(NamedTuple):
     channels: int
     over_batch: bool
     group_size: int  # Runs of this many channels share their statistics.
-    count: int  # the elements behind each statistic, on all ranks together
+    elements: int  # behind each statistic, on all ranks together
     eps: float
 
     @without_torch_function
@@ -42,7 +42,7 @@ class Norm(NamedTuple):
         if x.numel() and not x.is_meta:
             # On cpu it is the dtype of the running statistics that decides that of the results.
             mean, variance = torch.batch_norm_update_stats(x, mean, variance, 0.0)
-        share = x.numel() // max(x.shape[1], 1) / self.count
+        share = x.numel() // max(x.shape[1], 1) / self.elements
         parts = torch.stack([torch.full_like(mean, share), mean, variance * share])
         parts = self.padded(parts.view(3, self.rows(local), len(self.held)))
         if self.group_size > 1:
@@ -93,7 +93,7 @@ class Norm(NamedTuple):
         """From a sum for each channel to the mean over each channel's group."""
         if self.group_size > 1:
             sums = sums.unflatten(-1, (-1, self.group_size)).sum(-1)
-        return self.for_each_channel(sums / self.count)
+        return self.for_each_channel(sums / self.elements)
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -204,7 +204,7 @@ def _recorded_gradients(
         return norm.mean_of(shared_sum(norm.groups, norm.padded(sums)))
 
     # With views, a weight that was computed from the input adds nothing to the input's gradient.
-    inputs = [t if t is None else t.view_as(t) for t in (local, weight, bias)]
+    inputs: list[Any] = [t if t is None else t.view_as(t) for t in (local, weight, bias)]
     x, weight, bias = inputs[0], *replicated(norm.groups, *inputs[1:])
     out = x - _spread_over(norm, mean, local)
     if from_input:
@@ -213,6 +213,6 @@ def _recorded_gradients(
     out = out * _spread_over(norm, invstd if weight is None else invstd * weight, local)
     if bias is not None:
         out = out + _spread_over(norm, bias, local)
-    learned = [cast(Tensor, t) for t, keep in zip(inputs, wanted, strict=True) if keep]
+    learned = [t for t, keep in zip(inputs, wanted, strict=True) if keep]
     found = iter(torch.autograd.grad(out.to(grad.dtype), learned, grad, create_graph=True))
     return [next(found) if keep else None for keep in wanted]

@@ -60,8 +60,8 @@ class Norms(MeshMode):
             return refuse(call)
         norm = _norm(layout, False, shape[1] // groups, call["eps"])
         local, result = _prepared(F.group_norm, x, layout)
-        parameters = replicated(layout.groups(0), weight, bias)
-        return from_local(norm.normalize(local, *parameters, norm.moments(local)), result)
+        weight, bias = replicated(layout.groups(0), weight, bias)
+        return from_local(norm.normalize(local, weight, bias, norm.moments(local)), result)
 
     @handles_shards(F.layer_norm)
     def layer_norm(self, call: ms.Call) -> Any:
@@ -98,7 +98,7 @@ class Norms(MeshMode):
         # With running statistics, all samples share theirs in an instance norm too.
         norm = _norm(layout, func is F.batch_norm or not from_input, 1, eps)
         tracked = sum(t is not None for t in running)
-        if not ((norm.count > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2):
+        if not ((norm.elements > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2):
             return refuse(call)
         local, result = _prepared(func, x, layout)
         if not from_input:
@@ -113,12 +113,12 @@ class Norms(MeshMode):
         moments = mean, variance = norm.moments(local)
         if tracked:
             # The running variance is the unbiased one, as in torch.
-            found = torch.stack([mean, variance * (norm.count / (norm.count - 1))]).sum(1)
+            found = torch.stack([mean, variance * (norm.elements / (norm.elements - 1))]).sum(1)
             found = found if norm.over_batch else summed(samples, found) / layout.shape[0]
             for buffer, new in zip(running, found, strict=True):
                 self._update(buffer, new.to(buffer.dtype), call["momentum"])
-        out = norm.normalize(local, *replicated(samples, weight, bias), moments)
-        return from_local(out, result)
+        weight, bias = replicated(samples, weight, bias)
+        return from_local(norm.normalize(local, weight, bias, moments), result)
 
     @torch.no_grad()
     def _update(self, buffer: Tensor, new: Tensor, momentum: float) -> None:
