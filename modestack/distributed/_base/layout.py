@@ -94,6 +94,29 @@ class Layout:
         """The tensor's dims that are sharded, in ascending order."""
         return tuple(dim for dim in range(len(self.shape)) if self.mesh_dims(dim))
 
+    @cached_property
+    def dividing(self) -> frozenset[int]:
+        """The mesh's dims that divide the tensor."""
+        return frozenset(self.mesh_dims(*self.sharded_dims))
+
+    def sharded_apart_from(self, *dims: int) -> Layout | None:
+        """This layout with the shards of `dims` on the dims that divide most evenly, if any can."""
+        placements, largest = (
+            list(self.placements),
+            [*map(len, self.spans_at([0] * self.mesh.ndim))],
+        )
+        for i in self.mesh_dims(*dims):
+            parts = {
+                dim: -(-size // self.mesh.size(i))
+                for dim, size in enumerate(largest)
+                if dim not in dims and size > 1
+            }
+            if not parts:
+                return None
+            dim = min(parts, key=lambda dim: parts[dim] / largest[dim])
+            placements[i], largest[dim] = Shard(dim), parts[dim]
+        return self.placed(placements)
+
     def mesh_dims(self, *dims: int) -> tuple[int, ...]:
         """The mesh's dims that divide any of these dims of the tensor."""
         return tuple(i for i, p in enumerate(self.placements) if type(p) is Shard and p.dim in dims)
@@ -146,9 +169,8 @@ class Layout:
 
     def can_reshard(self, source: Layout) -> bool:
         """Whether `source` is sharded, and every dim of the mesh that divides it divides this."""
-        divided = set(source.mesh_dims(*source.sharded_dims))
         are_simple = source.simple is source and self.simple is self
-        return are_simple and set() < divided <= set(self.mesh_dims(*self.sharded_dims))
+        return are_simple and frozenset() < source.dividing <= self.dividing
 
     def resharded(self, local: Tensor, source: Layout) -> Tensor:
         """This rank's part of the tensor whose part under `source` is `local`. Never a view."""

@@ -27,8 +27,10 @@ from modestack.distributed._base.origin import Origin, Strict, current_origin, f
 from modestack.distributed._fallback.dispatch_mode import (
     FallbackMode,
     current_fallback,
+    note_source,
     only_fallback,
     replace_fallback,
+    source_of,
 )
 
 Grads = Sequence[Tensor | None]
@@ -38,6 +40,7 @@ class _NodeFallbackMode(FallbackMode):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh)
         self.first_node = autograd.next_node_number()
+        self.source = source_of(autograd.current_node())
 
 
 def in_fallback() -> bool:
@@ -61,6 +64,7 @@ class BackwardHooks:
             origin = origin._replace(may_gather=True) if whole else origin
             for node in nodes:
                 autograd.metadata_of(node)[Origin] = origin
+                note_source(node)
                 # Our own functions work on local tensors, and need no fallback.
                 if not _written_in(node).startswith("modestack."):
                     self._hook(node)

@@ -1,8 +1,8 @@
 """The fallback: a dispatch mode that finds a right way to run every operator on DTensors.
 
-In order of preference: a plan that keeps the shards, a decomposition into operators that have
-one, and gathering. Every choice is made from shapes and placements, so all ranks make the same.
-No result is left `Partial`.
+In order of preference: a rule that moves elements, a plan that keeps the shards, a decomposition
+into operators that have one, and gathering. Every choice is made from shapes and placements, so
+all ranks make the same. No result is left `Partial`.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from typing_extensions import override
 
-from modestack._torch import dtensor, operators
+from modestack._torch import autograd, dtensor, operators
 from modestack._torch.dispatch_modes import (
     TorchDispatchMode,
     dispatch_modes,
@@ -31,13 +32,16 @@ from modestack._torch.sharding_prop import become, placed
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.dry_run import Refused, asking_torch
 from modestack.distributed._base.gathers import announce_gather, whole_bytes
+from modestack.distributed._base.layout import Layout
 from modestack.distributed._fallback.decompositions import RULES
 from modestack.distributed._fallback.execute import execute
 from modestack.distributed._fallback.gathered_views import gathered_copy
+from modestack.distributed._fallback.moves import MOVES, Move, as_view
 from modestack.distributed._fallback.plan import (
     Plan,
     gathering,
     is_replicated_spec,
+    is_simple,
     spec_on,
     written_by,
 )
@@ -80,6 +84,10 @@ class FallbackMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
         self.attempting = attempting
+        # A gradient that is made by moving elements is best sharded as its tensor was. So forward
+        # notes that layout under the number of the node, and backward is given it as `source`.
+        self.sources: dict[int, Layout] = {}
+        self.source: Layout | None = None
 
     @override
     @compiler_disable
@@ -133,8 +141,14 @@ class FallbackMode(TorchDispatchMode):
         self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
+        if op.op in MOVES and (result := self._move(op, args, kwargs, specs)) is not NotImplemented:
+            return result
         if all(map(is_replicated_spec, specs)):
-            return execute(Plan(specs, None), op, args, kwargs, mesh)
+            results = execute(Plan(specs, None), op, args, kwargs, mesh)
+            # A view that was moved or gathered has other strides than its local tensor.
+            if op.is_view and specs[0].stride != local_of(args[0]).stride():
+                return _with_strides_of(checked(op, args, kwargs), results)
+            return results
         if op.op in RULES:
             checked(op, args, kwargs)
             result = self._inside(RULES[op.op], args, kwargs, self.attempting)
@@ -156,6 +170,24 @@ class FallbackMode(TorchDispatchMode):
                 op, (gathered_copy(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh
             )
         return execute(plan, op, args, kwargs, mesh)
+
+    def _move(
+        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], specs: list[dtensor.Spec]
+    ) -> Any:
+        divided = {i for spec in specs for i, p in enumerate(spec.placements) if p.is_shard()}
+        source = self.source
+        if source and (source.mesh != specs[0].mesh or not divided <= source.dividing):
+            source = None
+        # Of a replicated gradient, only the operators that make it larger have anything to shard.
+        is_wanted = divided or (source and op.name.endswith("_backward"))
+        if not is_wanted or not all(map(is_simple, specs)):
+            return NotImplemented
+        if (expected := checked(op, args, kwargs)) is None:
+            return NotImplemented
+        if isinstance(args[0], DTensor) and divided and args[0].requires_grad:
+            self.sources.setdefault(autograd.next_node_number() - 1, Layout.of(args[0]))
+        with honouring_conjugates():
+            return MOVES[op.op](Move(expected, source), *args, **kwargs)
 
     def _without_plan(
         self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
@@ -205,6 +237,15 @@ def _can_stand_for(results: object, expected: object, operands: list[Tensor]) ->
     )
 
 
+def _with_strides_of(expected: object, results: object) -> Any:
+    likes = iter(leaves(expected))
+
+    def restrided(view: DTensor) -> DTensor:
+        return as_view(dtensor.unwrap(view), next(likes, view), Layout.of(view))
+
+    return replaced(results, restrided, DTensor)
+
+
 def _least_gathered(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
 ) -> dtensor.Spec:
@@ -222,6 +263,16 @@ def _least_gathered(
 
 def current_fallback() -> FallbackMode | None:
     return next((mode for mode in dispatch_modes() if isinstance(mode, FallbackMode)), None)
+
+
+def note_source(node: Node) -> None:
+    """For a node that the current fallback has just seen made."""
+    if (fallback := current_fallback()) and fallback.sources:
+        autograd.metadata_of(node)[Layout] = fallback.sources.get(autograd.node_number(node))
+
+
+def source_of(node: Node | None) -> Layout | None:
+    return autograd.metadata_of(node).get(Layout) if node else None
 
 
 def replace_fallback(fallback: FallbackMode | None) -> FallbackMode | None:

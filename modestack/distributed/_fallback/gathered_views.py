@@ -1,10 +1,17 @@
 """Views that the shards cannot give, such as a slice of the sharded dim.
 
-Such a view is taken of a gathered copy of its source. A write to either would be lost to the
-other, so the two are linked by their storages, which all further views share, and each
-write is passed on at once.
+Such a view is a copy of its source, moved between the ranks or gathered. A write to either would
+be lost to the other, so the two are linked by their storages, which all further views share, and
+each write is passed on at once.
+
+A link keeps neither end alive, or a copy that is saved for backward would cost twice its size.
+Copies of a source that has been freed may still overlap, so a write rebuilds it for a moment.
 """
 
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -19,89 +26,175 @@ from modestack.distributed._base.layout import dense_stride, memory_order
 from modestack.distributed._base.rank_checks import largest
 from modestack.distributed._fallback.redistribute import local_of, move
 
+# Fills its first argument, or the region of it that the link covers, from its second.
+Fill = Callable[[Tensor, Tensor], object]
+
+
+class _Place:
+    """Where a local tensor lies in its storage, with no hold on that."""
+
+    def __init__(self, local: Tensor) -> None:
+        self._geometry = local.storage_offset(), local.shape, local.stride()
+        # Unlike a new tensor, this has any lazy conjugation.
+        self._like: Tensor = local.detach().set_()  # type: ignore[call-overload]
+
+    def inside(self, storage: UntypedStorage) -> Tensor:
+        return self._like.detach().set_(storage, *self._geometry)
+
 
 class _Link(NamedTuple):
-    """Where a copy came from. It must not keep the copy alive, so it holds only its geometry."""
-
-    source: Tensor
-    source_spec: Spec
-    spec: Spec
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    def copy_in(self, storage: UntypedStorage) -> Tensor:
-        return self.source.new_empty(0).set_(storage, 0, self.shape, self.stride)
+    source: _Memory
+    read: _Place  # in the source's storage
+    copy: _Place
+    refresh: Fill
+    write_back: Fill | None
+    kept: UntypedStorage | None  # the source's, if this copy could not help to rebuild it
 
 
-class _Copies:
-    """The gathered copies of one storage, under numbers that are the same on every rank."""
+class _Family:
+    """A storage, its copies and theirs, under numbers that are the same on every rank."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
         self.count = 0
-        self.storages: WeakValueDictionary[int, UntypedStorage] = WeakValueDictionary()
+        self.members: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
 
-    def add(self, storage: UntypedStorage) -> None:
-        self.storages[self.count] = storage
+    def add(self, memory: _Memory) -> None:
+        self.members[self.count] = memory
         self.count += 1
 
-    def in_use(self) -> list[UntypedStorage]:
-        # Ranks collect garbage at different times, but a copy that one has freed is unreachable
+    def in_use(self) -> _Storages:
+        """The members that have not been freed, each after its source."""
+        # Ranks collect garbage at different times, but a storage that one has freed is unreachable
         # on all of them.
-        alive = dict(self.storages)
-        freed = largest(self.mesh, [number not in alive for number in range(self.count)])
-        return [storage for number, storage in sorted(alive.items()) if not freed[number]]
+        members = dict(self.members)
+        storages = {number: memory.storage() for number, memory in members.items()}
+        freed = largest(self.mesh, [storages.get(number) is None for number in range(self.count)])
+        used = {
+            members[n]: s for n, s in sorted(storages.items()) if s is not None and not freed[n]
+        }
+        # Those that still matter are numbered afresh, so that the numbers do not pile up.
+        self.count, self.members = 0, WeakValueDictionary()
+        for memory in dict.fromkeys(m for member in used for m in reversed(member.ancestry())):
+            self.add(memory)
+        return used
 
 
-_links: WeakKeyDictionary[UntypedStorage, _Link] = WeakKeyDictionary()
-_copies: WeakKeyDictionary[UntypedStorage, _Copies] = WeakKeyDictionary()
+class _Memory:
+    """Stands for a storage, and outlives it for as long as there are copies of it."""
+
+    def __init__(self, storage: UntypedStorage, family: _Family, link: _Link | None) -> None:
+        self.storage = weakref.ref(storage)
+        self.nbytes, self.device = storage.nbytes(), storage.device
+        self.family, self.link = family, link
+        family.add(self)
+        _memories[storage] = self
+
+    def allocate(self) -> UntypedStorage:
+        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
+
+    def ancestry(self) -> list[_Memory]:
+        """This, its source, the source of that, and so on."""
+        found = [self]
+        while link := found[-1].link:
+            found.append(link.source)
+        return found
+
+
+_Storages = dict[_Memory, UntypedStorage]
+
+_memories: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
+
+
+def link_copy(
+    copy: Tensor, source: Tensor, mesh: DeviceMesh, refresh: Fill, write_back: Fill | None
+) -> None:
+    """Has `pass_on` keep two local tensors equal. Every rank of `mesh` must make this call.
+
+    `write_back` is None if the copy has some element twice, so that a write to it is an error.
+    """
+    storage = source.untyped_storage()
+    memory = _memories.get(storage) or _Memory(storage, _Family(mesh), None)
+    kept = storage if write_back is None else None
+    link = _Link(memory, _Place(source), _Place(copy), refresh, write_back, kept)
+    _Memory(copy.untyped_storage(), memory.family, link)
 
 
 def gathered_copy(tensor: DTensor, target: Spec) -> DTensor:
     """A copy of `tensor`, placed as `target`, that `pass_on` keeps equal to it."""
-    source, source_spec = dtensor.unwrap(tensor), dtensor.spec_of(tensor)
-    order = memory_order(source_spec.stride)
-    moved = move(source, source_spec, target)
-    shape, stride = tuple(moved.shape), dense_stride(moved.shape, order)
-    copy = moved.new_empty_strided(shape, stride).copy_(moved)
-    whole_stride = dense_stride(target.shape, order)
-    spec = dtensor.make_spec(target.mesh, target.placements, target.shape, whole_stride, copy.dtype)
-    _link(copy.untyped_storage(), _Link(source, source_spec, spec, shape, stride))
-    return dtensor.wrap(copy, spec)
+    source, spec = dtensor.unwrap(tensor), dtensor.spec_of(tensor)
+    order = memory_order(spec.stride)
+    moved = move(source, spec, target)
+    copy = moved.new_empty_strided(moved.shape, dense_stride(moved.shape, order)).copy_(moved)
+
+    def refresh(copy: Tensor, source: Tensor) -> None:
+        copy.copy_(move(source, spec, target))
+
+    def write_back(source: Tensor, copy: Tensor) -> None:
+        source.copy_(move(copy, target, spec))
+
+    link_copy(copy, source, spec.mesh, refresh, None if is_expanded(spec) else write_back)
+    # With other strides, `contiguous` and `reshape` would alias where one process copies.
+    whole = dtensor.make_spec(spec.mesh, target.placements, spec.shape, spec.stride, copy.dtype)
+    return dtensor.wrap(copy, whole)
+
+
+def is_expanded(spec: Spec) -> bool:
+    return any(size > 1 and not step for size, step in zip(spec.shape, spec.stride, strict=True))
 
 
 def has_gathered_copy(tensor: Tensor) -> bool:
     """Whether a write to `tensor` would have to be passed on."""
-    if not (_links or _copies) or tensor.layout != torch.strided:
+    if not _memories or tensor.layout != torch.strided:
         return False
-    storage = local_of(tensor).untyped_storage()
-    return storage in _links or storage in _copies
+    return local_of(tensor).untyped_storage() in _memories
 
 
 def pass_on(written: Tensor) -> None:
     """After a write, brings up to date everything that stands for the same memory."""
-    if has_gathered_copy(written):
-        storage = local_of(written).untyped_storage()
-        _refresh_copies(storage)
-        # A view of a gathered copy may have been gathered in its turn, so the write goes up the
-        # chain, and at each step down to the source's other copies.
-        while link := _links.get(storage):
-            link.source.copy_(move(link.copy_in(storage), link.spec, link.source_spec))
-            came_from, storage = storage, link.source.untyped_storage()
-            _refresh_copies(storage, but=came_from)
+    if not has_gathered_copy(written):
+        return
+    storage = local_of(written).untyped_storage()
+    changed = _memories[storage]
+    used = changed.family.in_use()
+    if len(used) == 1:
+        del _memories[storage]
+        return
+    ancestry = changed.ancestry()
+    others = [memory for memory in used if memory not in ancestry]
+    root = ancestry[-1]
+    if root not in used:  # It is put together from its nearest copies, before the write reaches it.
+        nearest = [memory for memory in others if used.keys().isdisjoint(memory.ancestry()[1:])]
+        used[root] = root.allocate()
+        for memory in nearest:
+            _write_up(memory, dict(used))
+    _write_up(changed, used)
+    for memory in others:
+        _refresh(memory, used[memory], used)
 
 
-def _link(storage: UntypedStorage, link: _Link) -> None:
-    _links[storage] = link
-    _copies.setdefault(link.source.untyped_storage(), _Copies(link.spec.mesh)).add(storage)
+def _write_up(memory: _Memory, storages: _Storages) -> None:
+    """Writes a copy to its source, that to its own source, and so on."""
+    while link := memory.link:
+        if link.write_back is None:
+            raise NotImplementedError(
+                "on_mesh cannot write through this view of a sharded tensor: it comes from unfold "
+                "or expand, so several ranks have copies of one element. Clone it first."
+            )
+        source = _storage_of(link.source, storages)
+        link.write_back(link.read.inside(source), link.copy.inside(storages[memory]))
+        memory = link.source
 
 
-def _refresh_copies(source: UntypedStorage, but: UntypedStorage | None = None) -> None:
-    # The live copies are linked afresh, so that the numbers of freed ones do not pile up.
-    copies = _copies.pop(source, None)
-    for storage in copies.in_use() if copies else ():
-        link = _links[storage]
-        _link(storage, link)
-        if storage is not but:
-            link.copy_in(storage).copy_(move(link.source, link.source_spec, link.spec))
-            _refresh_copies(storage)
+def _refresh(memory: _Memory, storage: UntypedStorage, storages: _Storages) -> None:
+    link = memory.link
+    assert link is not None
+    link.refresh(link.copy.inside(storage), link.read.inside(_storage_of(link.source, storages)))
+
+
+def _storage_of(memory: _Memory, storages: _Storages) -> UntypedStorage:
+    """A copy that has been freed is made again from its source."""
+    if memory not in storages:
+        storages[memory] = memory.allocate()
+        _refresh(memory, storages[memory], storages)
+    return storages[memory]

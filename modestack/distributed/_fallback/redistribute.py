@@ -28,6 +28,8 @@ def move(local: Tensor, source: Spec, target: Spec) -> Tensor:
     layout = layout_of(target)
     if layout.simple is layout and all(p.is_replicate() for p in source.placements):
         return layout.unwrap(local)
+    if layout.can_reshard(layout_of(source)):
+        return layout.resharded(local, layout_of(source))
     local = redistribute_unannounced(local, source, target)
     # Some results depend on the order of their operand in memory, and views need it.
     if local.permute(layout.order).is_contiguous():

@@ -128,7 +128,7 @@ def test_out_arguments_are_filled_and_resized(ms_mesh):
 def test_a_view_that_is_dropped_frees_its_copy_and_its_source(ms_mesh):
     with on_mesh(ms_mesh), torch.no_grad():
         x = shard(randn(3, 7), 1)
-        view = x[:, 2:5]
+        view = x[:, 1:4]
         copy, source = (weakref.ref(t.to_local().untyped_storage()) for t in (view, x))
         x.add_(1)
         del view
