@@ -59,6 +59,7 @@ SURFACE = {
         "Replace": None,
         "Replace.__init__": "(self, replacements)",
         "SkipInit": "()",
+        "materialize": "(model, state_dict=None, *, device=None)",
     },
     ms.distributed: {
         "CommTensor": "(tensor)",

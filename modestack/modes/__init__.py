@@ -3,11 +3,20 @@
 from modestack import _pickles
 from modestack.modes._check_finite import CheckFinite
 from modestack.modes._default_dtype import DefaultDtype
+from modestack.modes._materialize import materialize
 from modestack.modes._meta_init import MetaInit
 from modestack.modes._record import Record
 from modestack.modes._replace import Replace
 from modestack.modes._skip_init import SkipInit
 
-__all__ = ["CheckFinite", "DefaultDtype", "MetaInit", "Record", "Replace", "SkipInit"]
+__all__ = [
+    "CheckFinite",
+    "DefaultDtype",
+    "MetaInit",
+    "Record",
+    "Replace",
+    "SkipInit",
+    "materialize",
+]
 
 _pickles.publish(__name__)

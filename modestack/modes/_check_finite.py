@@ -18,7 +18,6 @@ from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import has_values
 from modestack._torch.names import name_of
 from modestack._torch.trees import leaves
-from modestack.modes._call_info import is_attribute
 
 
 class CheckFinite(ms.Mode):
@@ -60,7 +59,7 @@ class CheckFinite(ms.Mode):
 
     @override
     def fallback(self, call: ms.Call) -> Any:
-        if is_attribute(call):
+        if getattr(call.func, "__name__", "") in ("__get__", "__set__", "__delete__"):
             return call.proceed()
         if is_dynamo_compiling():
             break_graph()

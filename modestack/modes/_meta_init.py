@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
@@ -11,7 +12,9 @@ from typing_extensions import override
 
 import modestack as ms
 from modestack._torch.dynamo import constant
-from modestack.modes._call_info import inside
+from modestack._torch.running import inside
+from modestack._torch.trees import leaves, replaced
+from modestack.modes._writes import written
 
 _hooks: list[RemovableHandle] = []
 
@@ -20,7 +23,8 @@ class MetaInit(ms.Mode):
     """Parameters go to the meta device as modules register them. All other tensors stay real.
 
     Tied parameters stay tied, the original of a parameter is never changed, those that
-    `load_state_dict` assigns stay real, and other threads are not affected.
+    `load_state_dict` assigns stay real, and other threads are not affected. `materialize` gives
+    such a model its memory and values.
     """
 
     def __init__(self) -> None:
@@ -46,6 +50,33 @@ class MetaInit(ms.Mode):
         if isinstance(target, nn.Parameter) and target.is_meta and isinstance(value, Tensor):
             return call.proceed(value=value.to("meta"))
         return call.proceed()
+
+    @override
+    def fallback(self, call: ms.Call) -> Any:
+        """A parametrization computes with its weight as it is registered, which meta may refuse."""
+        try:
+            return call.proceed()
+        except RuntimeError:
+            if not inside("torch.nn.utils.") or not _can_run_on_zeros(call):
+                raise
+        return _run_on_zeros(call)
+
+
+def _can_run_on_zeros(call: ms.Call) -> bool:
+    """A call that may write into a real tensor cannot, or the zeros would pass for its values."""
+    on_meta = [tensor.is_meta for tensor in leaves((call.args, call.kwargs))]
+    return any(on_meta) and all(tensor.is_meta for tensor in leaves(written(call)))
+
+
+def _run_on_zeros(call: ms.Call) -> Any:
+    """Runs a call that reads values, has no meta kernel, or mixes a weight with a real buffer."""
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
+
+    result = call.func(*replaced(call.args, on_cpu), **replaced(call.kwargs, on_cpu))
+    moved = replaced(result, lambda tensor: tensor.to("meta"))
+    return type(result)(moved) if isinstance(result, tuple) else moved  # It may have named fields.
 
 
 @constant
@@ -73,13 +104,14 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> A
         return None
     with ms.suspend_all():
         if twin is None or not twin.is_meta:
-            twin = twins[parameter] = _on_meta(parameter)
+            twin = twins[parameter] = parameter_like(parameter, parameter.data.to("meta"))
     return twin
 
 
-def _on_meta(parameter: nn.Parameter) -> Tensor:
+def parameter_like(parameter: Tensor, data: Tensor) -> Tensor:
+    """A parameter with the class and attributes of `parameter`, that holds `data`."""
     # A tensor subclass, such as DTensor, is a parameter by a flag and not by its class.
     cls = type(parameter) if issubclass(type(parameter), nn.Parameter) else nn.Parameter
-    twin: Tensor = nn.Parameter.__new__(cls, parameter.data.to("meta"), parameter.requires_grad)
+    twin: Tensor = nn.Parameter.__new__(cls, data, parameter.requires_grad)
     vars(twin).update({**vars(parameter), **vars(twin)})
     return twin

@@ -16,13 +16,11 @@ from torch import Tensor
 from typing_extensions import override
 
 import modestack as ms
-from modestack._callsite import users_line
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import jit_tracing
 from modestack._torch.names import name_of
 from modestack._torch.trees import leaves
-from modestack.modes._call_info import is_attribute
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
 _OPERANDS = 8  # tensors of one call whose shapes are kept
@@ -69,7 +67,7 @@ class Record(ms.Mode):
 
     @override
     def fallback(self, call: ms.Call) -> Any:
-        if is_attribute(call):
+        if getattr(call.func, "__name__", "") in ("__get__", "__set__", "__delete__"):
             return call.proceed()
         if is_dynamo_compiling():
             break_graph()
@@ -79,12 +77,7 @@ class Record(ms.Mode):
         try:
             return call.proceed()
         finally:
-            self._add(
-                name_of(call.func),
-                time.perf_counter() - start,
-                shapes,
-                users_line(from_handler=True),
-            )
+            self._add(name_of(call.func), time.perf_counter() - start, shapes, call.site)
 
     def _add(self, name: str, seconds: float, shapes: str, site: str) -> None:
         row = self.rows.get(name) or self.rows.setdefault(name, Row())

@@ -9,7 +9,9 @@ from torch.nn import init
 from typing_extensions import override
 
 import modestack as ms
-from modestack.modes._call_info import caller, inside
+from modestack._callsite import callers
+from modestack._torch.dynamo import constant
+from modestack._torch.running import inside
 
 # These do more than draw, and never show themselves to a mode. `trunc_normal_` even redraws until
 # its values are in range, so it would loop for ever if only its draws were skipped.
@@ -67,6 +69,9 @@ class SkipInit(ms.Mode):
         return torch.arange(0) if _in_elaborate_initialiser() else call.proceed()
 
 
+@constant
 def _in_elaborate_initialiser() -> bool:
-    module, function = caller().split(":")
-    return module == "torch.nn.init" and function.endswith(_ELABORATE)
+    """Only the direct caller counts, since a layer above may make calls of its own meanwhile."""
+    for module, frame in callers(from_handler=True):
+        return module == "torch.nn.init" and frame.f_code.co_name.endswith(_ELABORATE)
+    return False
