@@ -1,9 +1,8 @@
 """What modestack costs per call, as the median ratio of paired timings on one thread.
 
-`--chart FILE` also draws the ratios.
+The extension is off in every row. `native` has the rows with it on.
 """
 
-import argparse
 import compileall
 import random
 import statistics
@@ -15,6 +14,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import modestack as ms
@@ -34,6 +34,22 @@ class OnAdd(ms.Mode):
         return call.proceed()
 
 
+class OnEverything(ms.Mode):
+    def fallback(self, call):
+        return call.proceed()
+
+
+class OnLinear(ms.Mode):
+    @ms.handles(F.linear)
+    def linear(self, call):
+        return call.proceed(weight=call["weight"])
+
+
+class PassesOn(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 class Plain(TorchFunctionMode):
     """The least that a hand-written mode does: test the function and forward the call."""
 
@@ -47,10 +63,10 @@ class Plain(TorchFunctionMode):
 
 
 @contextmanager
-def setting(set_default=None, modes=(), installed=False):
+def setting(set_default=None, modes=(), installed=False, native=False):
     with ExitStack() as stack:
-        if installed:
-            ms.install()
+        if installed or native:
+            ms.install(native=native)
             stack.callback(ms.uninstall)
         if set_default:
             set_default("cpu")
@@ -60,15 +76,15 @@ def setting(set_default=None, modes=(), installed=False):
         yield
 
 
-def side(statement: str, number: int, **options) -> Callable[[], float]:
+def side(statement: str | Callable[[], object], number: int, **options) -> Callable[[], float]:
     layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
     names = {"torch": torch, "ms": ms, "x": torch.ones(4), "layer": layer, "mode": Elsewhere()}
-    names["tokens"] = torch.randn(2, 8, 32)
+    names |= {"F": F, "tokens": torch.randn(2, 8, 32), "w": torch.ones(4, 4)}
     timer = timeit.Timer(statement, timer=time.thread_time, globals=names)
 
     def seconds() -> float:
         with torch.no_grad(), setting(**options):
-            timer.timeit(number // 10)
+            timer.timeit(number // 10 or 1)
             return timer.timeit(number) / number
 
     return seconds
@@ -130,6 +146,13 @@ def rows():
         "8 plain modes",
         paired(add(ours, 8, OnAdd), add(torchs, 8, lambda: Plain(torch.Tensor.add))),
     )
+    for work, statement, mode in [
+        ("`x + x`, one handler that proceeds", "x + x", OnAdd),
+        ("`x + x`, one `fallback` that proceeds", "x + x", OnEverything),
+        ('`F.linear`, `proceed(weight=call["weight"])`', "F.linear(w, w)", OnLinear),
+    ]:
+        sides = (side(statement, 500, modes=[make()]) for make in (mode, PassesOn))
+        yield work, "a plain mode", paired(*sides)
     yield "Open and close `ms.device`", "`torch.device`", paired(scope("ms"), scope("torch"))
     for statement in ("with mode:", "with ms.use(mode):"):
         opened = side(f"{statement} pass", 500)
@@ -143,36 +166,11 @@ def rows():
     yield "`import modestack`", "`import torch`", import_times()
 
 
-def draw(results, path):
-    from matplotlib.figure import Figure
-
-    results = results[::-1]
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{work}\nagainst {against}".replace("`", "") for work, against, *_ in results]
-    bars = axes.barh(labels, [row[2][0] for row in results], color="#3b6ea5", height=0.6)
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("time ÷ time of the comparison (lower is better)", fontsize=9)
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", metavar="FILE")
-    chart = parser.parse_args().chart
     torch.set_num_threads(1)
     print("| Work | Against | Ratio | Times, µs |\n|---|---|---|---|")
-    results = []
-    for row in rows():
-        work, against, (ratio, ours, theirs) = row
-        times = f"{ours * 1e6:,.1f} / {theirs * 1e6:,.1f}"
-        print(f"| {work} | {against} | {ratio:.2f} | {times} |")
-        results.append(row)
-    if chart:
-        draw(results, chart)
+    for work, against, (ratio, ours, theirs) in rows():
+        print(f"| {work} | {against} | {ratio:.2f} | {ours * 1e6:,.1f} / {theirs * 1e6:,.1f} |")
 
 
 if __name__ == "__main__":

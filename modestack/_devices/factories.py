@@ -10,39 +10,46 @@ import torch
 
 from modestack._devices.generators import SAMPLING_RULES, refuses, sample, sample_new
 from modestack._devices.numpy_arrays import from_ufunc, to_array
-from modestack._devices.resolve import is_accelerator
+from modestack._devices.resolve import CPU, is_accelerator
 from modestack._torch.cpu_only import called_by_cpu_only_module, pack_padded_sequence
 from modestack._torch.dynamo import is_dynamo_compiling
 from modestack._torch.trees import leaves
 
 Rule = Callable[[Callable[..., Any], torch.device, tuple[Any, ...], dict[str, Any]], Any]
 
-_CPU = torch.device("cpu")
+
+def keywords_for(device: torch.device, kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A factory's keywords under `device`, or None if `out` or a generator has a say as well."""
+    if kwargs:
+        if kwargs.get("device") is not None or kwargs.get("pin_memory"):
+            return kwargs
+        if kwargs.get("out") is not None:
+            return None
+        if "generator" in kwargs:
+            generator = kwargs["generator"]
+            if isinstance(generator, torch.Generator) and refuses(device, generator):
+                return None
+        if "device" in kwargs:
+            return {**kwargs, "device": device}
+    # Cheapest first: reading `device.type` takes as long as looking for the caller.
+    if (
+        device is not CPU
+        and device != CPU
+        and not is_dynamo_compiling()
+        and called_by_cpu_only_module()
+        and is_accelerator(device)
+    ):
+        device = CPU
+    return {**kwargs, "device": device} if kwargs else {"device": device}
 
 
 def apply_device(
     func: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The result goes to the default device, unless the call says where it lives."""
-    if kwargs.get("device") is not None or kwargs.get("pin_memory"):
-        return func(*args, **kwargs)
-    if kwargs.get("out") is not None:
-        return sample(func, device, args, kwargs)
-    if "generator" in kwargs:
-        generator = kwargs["generator"]
-        if isinstance(generator, torch.Generator) and refuses(device, generator):
-            return sample_new(func, device, args, kwargs)
-    if "device" in kwargs:
-        return func(*args, **{**kwargs, "device": device})
-    # Cheapest first: reading `device.type` takes as long as looking for the caller.
-    if (
-        device != _CPU
-        and not is_dynamo_compiling()
-        and called_by_cpu_only_module()
-        and is_accelerator(device)
-    ):
-        device = _CPU
-    return func(*args, **kwargs, device=device)
+    if (keywords := keywords_for(device, kwargs)) is not None:
+        return func(*args, **keywords)
+    return (sample_new if kwargs.get("out") is None else sample)(func, device, args, kwargs)
 
 
 def _apply_to_data(
@@ -56,7 +63,7 @@ def _apply_to_data(
         return func(*args, **kwargs)
     if torch.compiler.is_compiling() and device.type == "meta" and _is_python_data(args, kwargs):
         # Asked for meta, these return a real tensor even to a tracer, which then refuses it.
-        return func(*args, **{**kwargs, "device": _CPU}).to(device)
+        return func(*args, **{**kwargs, "device": CPU}).to(device)
     return apply_device(func, device, args, kwargs)
 
 

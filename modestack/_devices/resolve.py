@@ -9,6 +9,9 @@ DeviceLike = str | int | torch.device
 
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
+# Scopes share these objects, because comparing two devices takes a twentieth of a factory's time.
+NOT_ACCELERATORS = CPU, META = torch.device("cpu"), torch.device("meta")
+
 
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
@@ -17,12 +20,14 @@ def is_accelerator(device: torch.device) -> bool:
 def resolve(device: DeviceLike) -> torch.device:
     """The device for a scope. Starts no backend."""
     if type(device) is torch.device:
-        return device
+        return CPU if device == CPU else device
     if isinstance(device, bool) or not isinstance(device, str | int):
         raise TypeError(
             f"{device!r} is not a device: pass a string such as 'cuda:0', an index or a "
             "torch.device"
         )
+    if device in ("cpu", "meta"):
+        return CPU if device == "cpu" else META
     if device == "auto":
         raise ValueError(
             "'auto' also selects the process's current device, which a scope cannot undo: "
@@ -49,7 +54,7 @@ def _claim_accelerator() -> torch.device:
     """This process's accelerator, made the current one so that nothing goes to index 0."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
-        return torch.device("cpu")
+        return CPU
     index = _launcher_index(accelerator.type, torch.accelerator.device_count())
     if index is None:
         index = torch.accelerator.current_device_index()

@@ -11,7 +11,16 @@ from typing_extensions import TypeVar
 from modestack._callsite import UNKNOWN_LINE, users_line
 from modestack._dispatch import under_compile
 from modestack._dispatch.device_mode import pass_on
-from modestack._functions.arguments import Shape, has_argument, locate, outline, translated
+from modestack._functions.arguments import (
+    Location,
+    Shape,
+    has_argument,
+    locate,
+    locate_for_any_types,
+    locations,
+    outline,
+    translated,
+)
 from modestack._functions.variants import shared_name
 from modestack._records import ModeRecord
 from modestack._running import Run, handler_frame, innermost_run
@@ -59,7 +68,9 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         """The argument of this name, or its default. None if this overload has neither."""
-        how, where, default, encoding, _ = locate(self._handled, self.func, self._shape(), name)
+        how, where, default, encoding, _ = self._locate(name)
+        if how == "at" and not encoding:
+            return self.args[where]
         if how == "unset" or how == "absent":
             return default.copy() if isinstance(default, (list, dict)) else default
         value = self._fetch(how, where)
@@ -123,20 +134,23 @@ class Call:
     def proceed(self, /, **changes: Any) -> _Result:  # type: ignore[type-var]
         """Passes the call on to the layers below, with these arguments changed."""
         if changes:
-            return self._changed(changes).proceed()
+            func, args, kwargs = self._changed(changes)
+        else:
+            func, args, kwargs = self.func, self.args, self.kwargs
         below = self._below
-        if below is None or not modes_apply():
-            return (under_compile.call if is_dynamo_compiling() else pass_on)(
-                self.func, self.args, self.kwargs
-            )
-        for top in pops:
-            try:
-                if top is below:
-                    return below.dispatch(self.func, self.args, self.kwargs)
-            finally:
-                push(top)
-            break
-        return self.func(*self.args, **self.kwargs)  # The handler has opened a scope of its own.
+        if is_dynamo_compiling() and (below is None or not modes_apply()):
+            return under_compile.call(func, args, kwargs)
+        if modes_apply():
+            if below is None:
+                return pass_on(func, args, kwargs)
+            for top in pops:
+                try:
+                    if top is below:
+                        return below.__torch_function__(func, None, args, kwargs)
+                finally:
+                    push(top)
+                break  # The handler has opened a scope of its own.
+        return func(*args, **kwargs) if kwargs else func(*args)
 
     def redirect(self, function: Callable[..., _Result]) -> _Result:
         """Calls `function` instead, as if it were the function given to `@handles`."""
@@ -147,6 +161,19 @@ class Call:
             return args[0].copy_(function(args[0].clone(), *args[1:], **kwargs))
         self._refuse(extra)
         return function(*args, **kwargs)
+
+    def _locate(self, name: str) -> Location:
+        # To list the types takes longer than all the rest, and seldom changes the answer.
+        found = None
+        if not is_dynamo_compiling():
+            key: tuple[Any, ...] = self._handled, self.func, name, len(self.args)
+            if self.kwargs:
+                key += tuple(self.kwargs)
+            try:
+                found = locations[key]
+            except (KeyError, TypeError):
+                found = locate_for_any_types(*key)
+        return found or locate(self._handled, self.func, self._shape(), name)
 
     def _shape(self) -> Shape:
         kwargs = self.kwargs
@@ -164,13 +191,16 @@ class Call:
             return tuple(self.args[where:])
         return {keyword: self.kwargs[keyword] for keyword in where}
 
-    def _changed(self, changes: dict[str, Any]) -> "Call":
-        args, kwargs, shape = list(self.args), dict(self.kwargs), self._shape()
-        for name, value in changes.items():
-            how, where, default, _, encoding = locate(self._handled, self.func, shape, name)
-            if _counts_from_end(name, value, encoding):
-                value += len(changes["weight"] if "weight" in changes else self["weight"])
-            value = translated(value, encoding)
+    def _changed(self, changes: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """The function to call and its arguments."""
+        args, kwargs = [*self.args], {**self.kwargs}
+        for name in changes:
+            value = changes[name]
+            how, where, default, _, encoding = self._locate(name)
+            if encoding:
+                if _counts_from_end(name, value, encoding):
+                    value += len(changes["weight"] if "weight" in changes else self["weight"])
+                value = translated(value, encoding)
             if how == "at":
                 args[where] = value
             elif how == "from":
@@ -186,8 +216,8 @@ class Call:
             else:  # this variant cannot say it, but the handled function can
                 new_args, new_kwargs, extra = self._as_handled(changes)
                 self._refuse(extra)
-                return Call(self._handled, new_args, new_kwargs, self._handled, self._below)
-        return Call(self.func, tuple(args), kwargs, self._handled, self._below)
+                return self._handled, new_args, new_kwargs
+        return self.func, tuple(args), kwargs
 
     def _as_handled(
         self, changes: dict[str, Any]

@@ -114,6 +114,6 @@ def handle(handler: Callable[[Call], Any], descending: list[TorchFunctionMode], 
     above = entry if isinstance(entry, Descent) and entry.func is call.func else None
     if above is None and not descending:
         return handler(call)
-    call = _Descending(call.func, call.args, call.kwargs, call._handled, call._below)
+    call = _Descending(call.func, call.args, call.kwargs, call._handled, call._below, call._record)
     call._modes = descending if above is None else [*descending, *above.modes]
     return handler(call) if above is None else _call_with(None, above, handler, call, {})

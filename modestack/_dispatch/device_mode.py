@@ -9,7 +9,8 @@ from typing_extensions import override
 
 from modestack._callsite import Site
 from modestack._devices.error_notes import note_default, note_mismatch
-from modestack._devices.factories import RULES, Rule, apply_device
+from modestack._devices.factories import RULES, apply_device
+from modestack._devices.resolve import NOT_ACCELERATORS
 from modestack._dispatch import under_compile
 from modestack._records import DeviceRecord
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
@@ -28,7 +29,6 @@ from modestack._torch.function_modes import (
 )
 
 BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_NOT_ACCELERATORS = (torch.device("cpu"), torch.device("meta"))
 
 
 class DeviceMode(DeviceContext):
@@ -58,35 +58,34 @@ class DeviceMode(DeviceContext):
     ) -> Any:
         if is_dynamo_compiling():
             return apply_device_traced(self, func, args, kwargs or {})
-        device = None
         try:
-            if func in WATCHED:
-                innermost = getattr(self, "innermost", None)
-                device = device_of(self) if innermost and innermost.closed else self.device
+            rule = WATCHED.get(func)
         except TypeError:  # `handle_torch_function` accepts an unhashable function.
-            pass
-        if device is None:
+            rule = None
+        # After `install()`, torch's own `DeviceContext` has this method too.
+        if rule is None or (
+            isinstance(self, DeviceMode)
+            and self.innermost is not None
+            and self.innermost.closed
+            and device_of(self) is None
+        ):
             try:
                 return func(*args, **kwargs) if kwargs else func(*args)
             except Exception as error:
                 note_mismatch(error, self)
                 raise
-        rule = WATCHED[func]
-        if rule is None:
+        if rule is _backward:
             return _backward(self, func, types, args, kwargs or {})
+        device = self.device
         try:
             # With no keywords, the rule has more to decide only for an accelerator.
-            if rule is apply_device and not kwargs and device in _NOT_ACCELERATORS:
+            if rule is apply_device and not kwargs and device in NOT_ACCELERATORS:
                 return func(*args, device=device)
             return rule(func, device, args, kwargs or {})
         except Exception as error:
             if not kwargs or kwargs.get("device") is None:
                 note_default(error, self)
             raise
-
-
-# The functions that a `DeviceMode` does anything about; None marks the ways into backward.
-WATCHED: dict[Any, Rule | None] = {**RULES, **dict.fromkeys(BACKWARD)}
 
 
 def device_of(context: DeviceContext) -> torch.device | None:
@@ -142,17 +141,24 @@ def _backward(
     kwargs: dict[str, Any],
 ) -> Any:
     """Autograd runs hooks under the stack that it starts with, so put the device back on."""
-    if stack := entries():  # This is a scope above slot 0. Move there, and meet the call again.
-        return call_under(pinned_to(device_mode.device, stack), func, *args, **kwargs)
+    if depth():  # This is a scope above slot 0. Move there, and meet the call again.
+        return call_under(pinned_to(device_mode.device, entries()), func, *args, **kwargs)
     scope = scope_passed(func, DeviceMode.__torch_function__)
     inner: list[TorchFunctionMode] = [device_mode if scope is None else DeviceMode(scope.device)]
     context = global_device_context()
     try:
+        if not types and (opened := body(func)) is not None:
+            return call_under(inner, opened, *args, **kwargs)
         return call_under(inner, enter, func, types, args, kwargs, inner)
     finally:
         # Autograd puts the stack back after a hook that calls torch's setter, but not this.
         set_global_device_context(context)
         device_of(device_mode)
+
+
+# The functions that a `DeviceMode` does anything about.
+WATCHED: dict[Any, Callable[..., Any]] = dict.fromkeys(BACKWARD, _backward)
+WATCHED.update(RULES)
 
 
 def pinned_to(device: torch.device, stack: list[TorchFunctionMode]) -> list[TorchFunctionMode]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
 from typing import Any, Self
 
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
@@ -25,11 +26,16 @@ from modestack._torch.function_modes import entries, pop, push, replace
 # that uses, the rest of the group, and the mode's record. A plain tuple, which unpacks fastest.
 _Step = tuple[Handler, Callable[..., Any], "ModeGroup | None", GroupedMode]
 
+_INDEX = Tensor.__index__
+_new = object.__new__
+
 after_interrupt: Callable[[GroupedMode], None] = lambda record: None  # noqa: E731
 """Closes the scopes that a mode's handler had open. `_stack`, which lies above us, sets it."""
 
 
 class ModeGroup(TorchFunctionMode):
+    __slots__ = ("unwanted",)  # The gates read it at each call, and a slot is the quickest.
+
     def __init__(self, records: Sequence[GroupedMode], base: "ModeGroup | None") -> None:
         """The modes of `base`, whose lookups this group shares, and then those of `records`."""
         self.base = base
@@ -38,6 +44,7 @@ class ModeGroup(TorchFunctionMode):
         for record in records:
             self.modes.append(record.mode)
         self.steps: dict[Callable[..., Any], _Step | None] = {}
+        self.unwanted: set[Callable[..., Any]] = set()
         self._lower: dict[int, ModeGroup] = {}
 
     @override
@@ -55,6 +62,7 @@ class ModeGroup(TorchFunctionMode):
 
     def forget_handlers(self) -> None:
         self.steps.clear()
+        self.unwanted = set()  # A gate remembers the set in which it found its function.
 
     def _plan(self, func: Callable[..., Any]) -> _Step | None:
         if not _lives_on(func):
@@ -69,10 +77,14 @@ class ModeGroup(TorchFunctionMode):
             unplanned.append(group)
             step = group._find(func, len(group.base.records) if group.base else 0)
             group = group.base
+        # To parse `x.view(n)`, torch may call `n.__index__` with the stack on, which a gate hides.
+        unwanted = step is None and (func is _INDEX or self._plan(_INDEX) is None)
         for group in unplanned:
             if not group.steps:
                 handler_tables.dependents.add(group)
             group.steps[func] = step
+            if unwanted:
+                group.unwanted.add(func)
         return step
 
     def _find(self, func: Callable[..., Any], start: int) -> _Step | None:
@@ -96,38 +108,29 @@ class ModeGroup(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: Iterable[type],
+        types: Iterable[type] | None,
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        """`proceed` calls this too, with this group taken off the stack and None for `types`."""
         if is_dynamo_compiling():
-            return self._trace(func, types, args, kwargs or {})
-        try:
-            unwanted = self.steps[func] is None
-        except (KeyError, TypeError):  # `handle_torch_function` accepts an unhashable function.
-            unwanted = False
-        if unwanted or (graphs.exist and graphs.made(sys._getframe(1))):
-            return pass_on(func, args, kwargs)
-        return self.dispatch(func, args, kwargs, True)
-
-    def dispatch(
-        self,
-        func: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None,
-        from_torch: bool = False,
-    ) -> Any:
-        """Runs a call through this group, which the caller has taken off the stack."""
+            return self._trace(func, args, kwargs or {})
         try:
             step = self.steps[func]
-        except (KeyError, TypeError):
+        except (KeyError, TypeError):  # `handle_torch_function` accepts an unhashable function.
             step = self._plan(func)
-        if step is None:
+        if step is None or (graphs.exist and types is not None and graphs.made(sys._getframe(1))):
             return pass_on(func, args, kwargs)
         handler, handled, below, record = step
         if record.closed:
-            return below.dispatch(func, args, kwargs) if below else pass_on(func, args, kwargs)
-        call = Call(func, args, {**kwargs} if kwargs else {}, handled, below)
+            if below is None:
+                return pass_on(func, args, kwargs)
+            return below.__torch_function__(func, None, args, kwargs)
+        # This is `Call(...)`, written out. To enter `__init__` would add a tenth to a small call.
+        call = _new(Call)
+        call.func, call.args, call.kwargs = func, args, {**kwargs} if kwargs else {}
+        call._handled, call._below, call._record = handled, below, record
+        call._run = False
         if below is None:
             try:
                 result = handler(call)
@@ -149,16 +152,12 @@ class ModeGroup(TorchFunctionMode):
                     top = below
                 if top is not below:
                     _withdraw(below, top)
-        if result is NotImplemented and not (from_torch and record is self.records[-1]):
+        if result is NotImplemented and (types is None or record is not self.records[-1]):
             return _decline(record, below, func, args, kwargs or {})
         return result
 
     def _trace(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Takes the group apart, so that Dynamo guards on the modes alone, not on our tables."""
         modes = self.open_modes()
@@ -219,15 +218,16 @@ class _Declining(ModeGroup):
     asked = False
 
     @override
-    def dispatch(
+    @skip_frame
+    def __torch_function__(
         self,
         func: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any] | None,
-        from_torch: bool = False,
+        types: Iterable[type] | None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if self.asked:
-            return super().dispatch(func, args, kwargs, from_torch)
+            return super().__torch_function__(func, types, args, kwargs)
         self.asked = True
         return NotImplemented
 

@@ -4,6 +4,7 @@ Where an argument is depends only on the two functions and the call's shape: the
 arguments, and its keywords. So it is worked out once.
 """
 
+import functools
 import numbers
 from types import NoneType
 from typing import Any
@@ -23,6 +24,7 @@ Shape = tuple[tuple[type, ...], tuple[str, ...], tuple[type, ...]]
 Place = tuple[str, Any]
 # Pairs of one value as two variants write it, such as "mean" and 1 for a loss's reduction.
 Encoding = tuple[tuple[object, object], ...]
+Location = tuple[str, Any, Any, Encoding, Encoding]  # `locate` says what the parts are.
 
 # Torch's bindings also take NumPy's keywords.
 _NUMPY = {
@@ -202,17 +204,38 @@ def _default(parameter: Parameter) -> Any:
 
 @precomputed
 @function_cache
-def locate(
-    handled: object, func: object, shape: Shape, name: str
-) -> tuple[str, Any, Any, Encoding, Encoding]:
+def locate(handled: object, func: object, shape: Shape, name: str) -> Location:
     """Where a call of `func` has the argument that `handled` calls `name`.
 
     Returns the two parts of a `Place`, the default, and the encodings for reading and for writing.
     The place is ("unset", keyword) if the caller left it out, or ("absent", None) if the overload
     that was called has no such argument.
     """
+    return _location(_named(handled, name), *_bind(func, shape))
+
+
+locations: dict[tuple[object, ...], Location | None] = {}
+"""The cache of `locate_for_any_types`, for a caller that cannot afford the call."""
+
+
+@functools.partial(function_cache, results=locations)
+def locate_for_any_types(
+    handled: object, func: object, name: str, count: int, *keywords: str
+) -> Location | None:
+    """What `locate` says of every call with `count` arguments and these keywords, if it is one."""
     wanted = _named(handled, name)
-    signature, places = _bind(func, shape)
+    found = []
+    for signature in signatures(func):
+        # Types move an argument within one overload only if they spread out a list of ints.
+        for kind in (int, tuple):
+            match = _match(signature, ((kind,) * count, keywords, (kind,) * len(keywords)))
+            if match is not None:
+                found.append(_location(wanted, signature, match[1]))
+    # `repr`, because a default of 1 is not one of True.
+    return found[0] if len(set(map(repr, found))) == 1 else None
+
+
+def _location(wanted: Parameter, signature: Signature, places: dict[str, Place]) -> Location:
     actual = next((p for p in signature if p.key == wanted.key), None)
     if actual is None:
         return "absent", None, _default(wanted), (), ()

@@ -57,7 +57,7 @@ def _nobody_minds(stack: Iterable[object]) -> bool:
         if isinstance(entry, ModeGroup):
             if not all(_stays_out(type(mode)) for mode in entry.open_modes()):
                 return False
-        elif not isinstance(entry, DeviceContext | MaskedDeviceContext):
+        elif not isinstance(entry, (DeviceContext, MaskedDeviceContext)):
             return False
     return True
 
@@ -67,9 +67,12 @@ def _subclasses_only(arguments: Iterable[object]) -> bool:
 
 
 def _is_all_torch(module: nn.Module) -> bool:
-    layers: Any = module.layers if isinstance(module, nn.TransformerEncoder) else [module]
-    activations = [vars(layer).get("activation", F.relu) for layer in layers]
-    return all(a is F.relu or a is F.gelu for a in activations) and runs_only(module, _PARTS)
+    layers: Any = module.layers if type(module) is nn.TransformerEncoder else (module,)
+    for layer in layers:
+        activation = layer.__dict__.get("activation", F.relu)
+        if activation is not F.relu and activation is not F.gelu:
+            return False
+    return runs_only(module, _PARTS)
 
 
 def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
@@ -87,7 +90,7 @@ def with_fast_path(forward: FunctionType) -> Callable[..., Any]:
             return forward(module, *args, **kwargs)
         if not _is_all_torch(module):
             return unasked(module, *args, **kwargs)
-        return call_under([], forward, module, *args, **kwargs)
+        return call_under((), forward, module, *args, **kwargs)
 
     def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(module, *args, **kwargs)

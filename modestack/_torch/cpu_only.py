@@ -50,7 +50,8 @@ def called_by_cpu_only_module() -> bool:
     frame: FrameType | None = sys._getframe(2)
     proceeding = False  # a handler of ours lies between its `proceed` and its mode
     while frame is not None:
-        if frame.f_code.co_name == "__torch_function__":
+        # A gate calls `factory_keywords` where torch would call the device's mode.
+        if frame.f_code.co_name in ("__torch_function__", "factory_keywords"):
             proceeding = False
         elif (role := _role(frame.f_globals.get("__name__"))) == "ours":
             proceeding = True

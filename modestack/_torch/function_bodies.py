@@ -5,6 +5,7 @@ Such a function starts by asking `has_torch_function`, and hands itself to the t
 So we run a copy of the function whose globals answer the question differently.
 """
 
+import builtins
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,6 +23,7 @@ with private_names():
     from torch import _VF
     from torch._jit_internal import boolean_dispatched
 
+_BUILTINS = vars(builtins)
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -35,7 +37,9 @@ class _Globals(dict[str, Any]):
         self.module = module
 
     def __missing__(self, name: str) -> Any:
-        return self.module[name]
+        # Python would go on to the builtins after a KeyError, which costs a microsecond each time.
+        module = self.module
+        return module[name] if name in module else _BUILTINS[name]
 
 
 def _module_with(module: ModuleType, replaced: Mapping[str, Any]) -> ModuleType:
@@ -141,8 +145,8 @@ def _traceable(function: FunctionType) -> dict[str, Any]:
     shadowed = [n for n in names if isinstance(vars(torch).get(n), FunctionType) and aten(n)]
     if "_VF" not in names or not shadowed:
         return {}
-    builtins = _module_with(_VF, {name: aten(name) for name in shadowed})
-    return {"_VF": builtins, "torch": _module_with(torch, {"_VF": builtins})}
+    functions = _module_with(_VF, {name: aten(name) for name in shadowed})
+    return {"_VF": functions, "torch": _module_with(torch, {"_VF": functions})}
 
 
 def _inlined(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:

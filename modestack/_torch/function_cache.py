@@ -23,9 +23,9 @@ def _is_lasting(func: object) -> bool:
     return is_builtin(func) or is_operator(func) or isinstance(func, MethodWrapperType | type)
 
 
-def function_cache(compute: _F) -> _F:
+def function_cache(compute: _F, results: dict[tuple[object, ...], Any] | None = None) -> _F:
     """As `functools.cache`, but only for calls whose callable arguments all live on anyway."""
-    results: dict[tuple[object, ...], object] = {}
+    results = {} if results is None else results
 
     @functools.wraps(compute)
     def cached(*args: object) -> object:

@@ -43,6 +43,9 @@ _T = TypeVar("_T")
 # The functions that run with entries off the stack, and put them back when they return.
 _HOLD_ENTRIES = frozenset({"__torch_function__", "handle_torch_function", "call_under"})
 
+gate_holds_entries: Callable[[], bool] = bool
+"""A gate holds entries too, and has no frame to show for it. `gates` sets this."""
+
 pops: Iterator[TorchFunctionMode] = starmap(pop, repeat(()))
 """`for top in pops:` is `top = pop()`, with no moment at which an interrupt would lose `top`."""
 
@@ -77,24 +80,19 @@ def call_under(
     stack: Sequence[TorchFunctionMode], func: Callable[..., _T], /, *args: Any, **kwargs: Any
 ) -> _T:
     """Calls `func` with `stack` in the place of the present one."""
-    found = entries()
-    try:
+    found = entries() if depth() else []
+    if is_dynamo_compiling():
+        replace(stack)
         try:
-            replace(stack)
             return func(*args, **kwargs)
         finally:
             replace(found)
-    except BaseException:
-        replace(found)  # The exception may be an interrupt that came as the line above began.
-        raise
-
-
-def _handler_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "__torch_function__":
-            yield frame
-        frame = frame.f_back
+    restore = chain(pop_all, map(push, found))
+    try:
+        exhaust(chain(pop_all, map(push, stack)) if stack else pop_all)
+        return func(*args, **kwargs)
+    finally:
+        exhaust(restore)  # A Python function, such as `replace`, could be interrupted as it began.
 
 
 def in_handler() -> bool:
@@ -102,18 +100,20 @@ def in_handler() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name not in _HOLD_ENTRIES:
         frame = frame.f_back
-    return frame is not None
+    return frame is not None or gate_holds_entries()
 
 
 def scope_passed(func: object, handler: object) -> DeviceContext | None:
     """The innermost `with torch.device` that this call of `func` met on its way to `handler`."""
-    found = None
-    for frame in list(_handler_frames())[1:]:
-        if frame.f_code is getattr(handler, "__code__", None):
-            break  # an earlier call, inside which this one is made
-        variables = frame.f_locals
-        if type(variables.get("self")) is DeviceContext and variables.get("func") is func:
-            found = variables["self"]
+    found, code = None, getattr(handler, "__code__", None)
+    frame = sys._getframe(2).f_back  # Frame 2 is `handler`'s own.
+    # A second frame of `handler` is an earlier call, inside which this one is made.
+    while frame is not None and frame.f_code is not code:
+        if frame.f_code.co_name == "__torch_function__":
+            variables = frame.f_locals
+            if type(variables.get("self")) is DeviceContext and variables.get("func") is func:
+                found = variables["self"]
+        frame = frame.f_back
     return found
 
 

@@ -85,6 +85,6 @@ def runs_only(module: torch.nn.Module, classes: frozenset[type]) -> bool:
         state = part.__dict__
         if state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state:
             return False
-        if state["_modules"]:
-            pending += state["_modules"].values()
+        if children := state["_modules"]:
+            pending += children.values()
     return True
