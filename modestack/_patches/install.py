@@ -1,29 +1,31 @@
 """Routes torch's own functions, asyncio and threads through modestack.
 
-`_table` lists every attribute that is rebound. Each replacement is built from the original.
+`_table` lists every attribute that is rebound, but for the two in `checkpoints`, which `attach`
+needs too. Each replacement is built from the original.
 """
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from modestack._carry.checkpoint import Recompute
 from modestack._dispatch.device_mode import DeviceMode
+from modestack._patches import checkpoints
 from modestack._patches.default_device import getter, setter
+from modestack._patches.gate_rules import GATE_RULES
 from modestack._patches.transformer_fastpath import with_fast_path
 from modestack._records import DefaultDevice
 from modestack._scopes.device import set_default_device
 from modestack._stack import enter_exit
 from modestack._stack.sync import commit, read
-from modestack._torch.dynamo import called_by_graph, skip_frame
+from modestack._torch import gates
+from modestack._torch.dynamo import skip_frame
 from modestack._torch.dynamo_overridable import update_overridable
 from modestack._torch.dynamo_transformers import MODULES
 from modestack._torch.function_modes import DeviceContext
-from modestack._torch.patch_points import CheckpointFrame, interrupt_safe, rewrap_recomputed
+from modestack._torch.patch_points import interrupt_safe
 
 
 class _Patch(NamedTuple):
@@ -38,8 +40,6 @@ def _table(tasks: bool, threads: bool) -> Iterator[_Patch]:
     yield _Patch(torch.get_default_device, "__code__", lambda _: getter.__code__)
     yield _Patch(DeviceContext, "__torch_function__", lambda _: DeviceMode.__torch_function__)
     yield _Patch(torch.overrides, "_pop_mode_temporarily", interrupt_safe)
-    yield _Patch(torch.utils.checkpoint.CheckpointFunction, "forward", _reentrant_forward)
-    yield _Patch(CheckpointFrame, "__init__", _checkpoint_frame)
     for module in MODULES:
         yield _Patch(module, "forward", with_fast_path)
     if tasks:
@@ -71,28 +71,6 @@ def _task_patches() -> Iterator[_Patch]:
     yield _Patch(asyncio.AbstractEventLoop, "__init_subclass__", lambda _: hook)
     yield _Patch(asyncio, "Task", tasks.task_class)
     yield _Patch(enter_exit, "before_opening", lambda _: tasks.warn_if_shared)
-
-
-def _reentrant_forward(original: Any) -> Any:
-    forward = original.__func__
-
-    @functools.wraps(forward)
-    def replacement(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
-        return forward(ctx, Recompute().carry(function, after_forward=True), *args)
-
-    return staticmethod(replacement)
-
-
-def _checkpoint_frame(original: Any) -> Any:
-    @functools.wraps(original)
-    def replacement(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        if not called_by_graph(sys._getframe(1)):  # a graph has the modes' work in it already
-            stack = Recompute()
-            carry = functools.partial(stack.carry, after_forward=False)
-            rewrap_recomputed(recompute, carry, stack.watch)
-        original(self, recompute, *args, **kwargs)
-
-    return replacement
 
 
 def _start_thread(original: Any) -> Any:
@@ -139,13 +117,26 @@ def _apply(patches: list[_Patch]) -> None:
 
 
 @skip_frame
-def install(tasks: bool = True, threads: bool = False) -> None:
+def install(tasks: bool = True, threads: bool = False, native: bool | None = None) -> None:
     """Makes torch's own functions keep modestack's rules. For applications, not libraries.
 
     With `tasks`, each asyncio task has its own scopes. With `threads`, a new thread starts with its
     starter's default device. It holds for the whole process; a later call only changes the options.
+
+    `native` is for the extension that speeds up calls that no layer wants: None turns it on if it
+    is available, True raises `RuntimeError` if it is not, and False leaves it off.
     """
+    if native is not None and not isinstance(native, bool):
+        raise TypeError(f"native must be None, True or False, not {native!r}")
+    why_off = "native is False" if native is False else gates.why_off()
+    if native and why_off:
+        raise RuntimeError(f"modestack's native module cannot be turned on: {why_off}.")
     _apply(list(_table(tasks, threads)))
+    checkpoints.update(installed=True)
+    if why_off:
+        gates.turn_off()
+    else:
+        gates.turn_on(GATE_RULES)
     update_overridable()
     commit(read())  # This adopts a default that torch's setter has left.
 
@@ -153,4 +144,6 @@ def install(tasks: bool = True, threads: bool = False) -> None:
 @skip_frame
 def uninstall() -> None:
     """Puts back everything that `install` rebound. The default and open scopes stay."""
+    gates.turn_off()
     _apply([])
+    checkpoints.update(installed=False)
