@@ -14,15 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from modestack._torch import sharding_prop
 from modestack._torch.disable import modes_disabled
-from modestack._torch.dtensor import Spec
 from modestack._torch.process_groups import has_cpu_backend, new_gloo_group
-from modestack.distributed._base.gathers import announce_gather, is_gather, whole_bytes
-from modestack.distributed._base.origin import current_origin
-
-# Neither NCCL nor gloo has these dtypes.
-_WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 MISORDERED = (
     "The ranks of {} do not ascend along each dim. torch's collectives take them in ascending "
@@ -52,7 +45,7 @@ def group_for(
     return made[members]
 
 
-def _mesh_for(device: torch.device, mesh: DeviceMesh) -> DeviceMesh:
+def mesh_for(device: torch.device, mesh: DeviceMesh) -> DeviceMesh:
     """The same arrangement of ranks, with groups for tensors on `device`."""
     if device.type != "cpu" or mesh.get_coordinate() is None:
         return mesh
@@ -69,33 +62,6 @@ def _cpu_mesh(mesh_id: int, mesh: DeviceMesh) -> DeviceMesh:
     names = tuple(f"gloo {dim}" for dim in range(mesh.ndim))
     with modes_disabled():
         return DeviceMesh.from_group(groups, "cpu", mesh.mesh, mesh_dim_names=names)
-
-
-def redistribute(local: Tensor, source: Spec, target: Spec) -> Tensor:
-    """This rank's local tensor under `target`, given the one under `source`."""
-    # A gradient is only ever gathered here for a tensor that was whole in forward.
-    if is_gather(source, target) and (origin := current_origin()) and not origin.backward:
-        announce_gather(whole_bytes(source))
-    return redistribute_unannounced(local, source, target)
-
-
-def redistribute_unannounced(local: Tensor, source: Spec, target: Spec) -> Tensor:
-    moves = list(zip(source.placements, target.placements, strict=True))
-    for dim in misordered_dims(source.mesh):
-        now, then = moves[dim]
-        if (
-            now != then
-            and not now.is_replicate()
-            and not (now.is_partial() and then.is_replicate())
-        ):
-            raise ValueError(f"Cannot move data between ranks. {MISORDERED.format(source.mesh)}")
-    mesh, dtype = _mesh_for(local.device, source.mesh), local.dtype
-    if (dtype == torch.uint64 or dtype.itemsize == 1) and not any(a.is_partial() for a, _ in moves):
-        # Backends lack some of these dtypes, but data that is only moved can go as its bits.
-        bits = local.view(torch.uint8 if dtype.itemsize == 1 else torch.int64)
-        return sharding_prop.redistribute(bits, source, target, mesh).view(dtype)
-    sent = local.to(_WIDER.get(dtype, dtype))
-    return sharding_prop.redistribute(sent, source, target, mesh).to(dtype)
 
 
 def misordered_dims(mesh: DeviceMesh) -> tuple[int, ...]:

@@ -24,7 +24,8 @@ from modestack._torch import autograd, dtensor
 from modestack._torch.disable import modes_disabled, without_torch_function
 from modestack._torch.sharding_prop import placed
 from modestack.distributed._base import regions
-from modestack.distributed._base.groups import default_group, redistribute
+from modestack.distributed._base.collectives import redistribute
+from modestack.distributed._base.groups import default_group
 from modestack.distributed._base.messages import Peers
 
 

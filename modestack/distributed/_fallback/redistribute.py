@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from modestack._torch import dtensor
 from modestack._torch.dtensor import Spec
 from modestack._torch.sharding_prop import placed
-from modestack.distributed._base.groups import redistribute_unannounced
+from modestack.distributed._base.collectives import redistribute_unannounced
 from modestack.distributed._base.layout import Layout, dense_stride, memory_order
 
 
