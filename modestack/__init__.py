@@ -3,7 +3,7 @@
 Imports point one way:
 
     modes, distributed, testing    reach the core only through the names below
-    the core                       _patches -> _scopes -> _carry -> _stack -> _dispatch
+    the core                       _attach -> _patches -> _scopes -> _carry -> _stack -> _dispatch
     _torch                         the only place that names torch's private API
 """
 
@@ -11,6 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from modestack import _pickles
+from modestack._attach.attachment import Attachment, attach
 from modestack._carry.checkpoint import checkpoint
 from modestack._carry.decorators import isolated
 from modestack._carry.snapshot import Snapshot, snapshot
@@ -24,11 +25,12 @@ from modestack._scopes.device import device, get_default_device, set_default_dev
 from modestack._scopes.introspection import Layer, check, explain, find, stack
 from modestack._scopes.mode import Mode, handles
 from modestack._scopes.suspend import suspend, suspend_all
-from modestack._scopes.use import Handle, enable, use
+from modestack._scopes.use import Handle, disable, enable, use
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Attachment",
     "CacheInfo",
     "Cached",
     "Call",
@@ -38,10 +40,12 @@ __all__ = [
     "Mode",
     "Snapshot",
     "StackError",
+    "attach",
     "cache_by_layout",
     "check",
     "checkpoint",
     "device",
+    "disable",
     "enable",
     "explain",
     "find",

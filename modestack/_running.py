@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 # A frame cannot be referred to weakly, and a strong reference would keep its tensors. So the frame
 # holds its run, among its variables, under a name that no variable can have.
 _KEY = "<modestack>"
+_ATTACHED_FORWARD = "modestack._attach.forward"
 
 
 class Names:
@@ -104,7 +105,10 @@ def innermost_run(frame: FrameType | None) -> Run | None:
 
 def _follows_call(frame: FrameType) -> bool:
     """Reading the variables of a `forward` is slow, and its caller usually says as much."""
-    return frame.f_back is not None and frame.f_back.f_code.co_name == MODULE_CALL
+    caller = frame.f_back
+    while caller is not None and caller.f_globals.get("__name__") == _ATTACHED_FORWARD:
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_name == MODULE_CALL
 
 
 def handler_frame() -> FrameType:

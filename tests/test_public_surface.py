@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[1]
 # None marks a name that users do not call.
 SURFACE = {
     ms: {
+        "Attachment": None,
+        "Attachment.remove": "(self)",
         "CacheInfo": None,
         "Cached": None,
         "Call": None,
@@ -31,10 +33,12 @@ SURFACE = {
         "Snapshot.restore": "(self)",
         "Snapshot.wrap": "(self, function)",
         "StackError": None,
+        "attach": "(model, mode, where=None)",
         "cache_by_layout": "(fn=None, /, *, maxsize=128)",
         "check": "()",
         "checkpoint": "(function, /, *args, use_reentrant=False, **kwargs)",
         "device": "(device)",
+        "disable": "(*modes)",
         "enable": "(mode)",
         "explain": "(func)",
         "find": "(kind)",

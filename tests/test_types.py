@@ -38,6 +38,9 @@ class Mine(ms.Mode):
         return call.proceed()
 
 assert_type(ms.enable(Mine()), ms.Handle)
+assert_type(ms.attach(nn.ReLU(), Mine(), ["*", nn.ReLU]), ms.Attachment)
+with ms.use(Mine()) as mine, ms.use(Mine(), Mine()):
+    assert_type(mine, Mine)
 assert_type(ms.fingerprint(1), ms.Fingerprint)
 assert_type(ms.cache_by_layout(len), ms.Cached[int])
 assert_type(ms.cache_by_layout(len).cache_info(), ms.CacheInfo)

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from torch.overrides import TorchFunctionMode
 
+from modestack._torch import dynamo_attached
 from modestack._torch.dynamo import is_dynamo_compiling
 from modestack._torch.function_modes import in_backward
 from modestack._torch.modules import is_recomputed
@@ -39,6 +40,9 @@ _recompute = threading.local()
 def attachments() -> list[Attached]:
     # Unlike a loop over the table, this is safe while another thread attaches a mode.
     return [found for reference in registered.valuerefs() if (found := reference()) is not None]
+
+
+dynamo_attached.attached_modes = lambda: [attachment._mode for attachment in attachments()]
 
 
 def _present_mode(attachment: Attached) -> TorchFunctionMode | None:

@@ -15,9 +15,10 @@ from modestack._dispatch.handlers import handler_for, trace
 from modestack._dispatch.under_compile import graphs
 from modestack._records import GroupedMode, ModeRecord, StandaloneMode
 from modestack._stack.enter_exit import Scope, open_scope
+from modestack._stack.state import EMPTY
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.dynamo_overridable import update_overridable
-from modestack._torch.function_modes import push
+from modestack._torch.function_modes import push, storage
 
 _H = TypeVar("_H", bound=Callable[..., Any])
 
@@ -97,7 +98,16 @@ class Mode(Scope, TorchFunctionMode):
         found = handler_for(self, func)
         if found is None or (graphs.exist and graphs.made(sys._getframe(1))):
             return func(*args, **kwargs)
-        return found[0](Call(func, args, kwargs, found[1], None))
+        return found[0](Call(func, args, kwargs, found[1], None, _record_for(self)))
+
+
+def _record_for(mode: Mode) -> ModeRecord | None:
+    """The record of the mode's innermost scope. It has none if compiled code has pushed it."""
+    state = storage().get("modestack_state") or EMPTY
+    for record in reversed(state.records):
+        if isinstance(record, ModeRecord) and record.mode is mode:
+            return record
+    return None
 
 
 def record_of(mode: TorchFunctionMode, owner: object, site: Site) -> ModeRecord:

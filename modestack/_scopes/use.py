@@ -8,10 +8,10 @@ top, where the mode's own `__exit__` expects them.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Generic, Self, overload
 
 from torch.overrides import TorchFunctionMode
-from typing_extensions import override
+from typing_extensions import TypeVar, override
 
 from modestack._callsite import Site, caller
 from modestack._carry.decorators import Decorator
@@ -30,7 +30,7 @@ from modestack._scopes.matching import Selector, matches, require_selectors
 from modestack._scopes.mode import Mode, record_of
 from modestack._scopes.under_compile import Rearranging
 from modestack._stack.enter_exit import leave, open_scope, report
-from modestack._stack.state import State, floor, inserted
+from modestack._stack.state import EVERYTHING, State, floor, inserted
 from modestack._stack.sync import commit, read
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext, in_backward
@@ -39,11 +39,13 @@ _Exception = tuple[type[BaseException] | None, BaseException | None, TracebackTy
 # Gives the state with a scope's records in their place.
 _Place = Callable[[State, tuple[StackRecord, ...]], State]
 
+_M = TypeVar("_M", bound=TorchFunctionMode, default=Any)
+
 _ONLY_PUSH = (Mode.__enter__, TorchFunctionMode.__enter__)
 _ONLY_POP = (Mode.__exit__, TorchFunctionMode.__exit__)
 
 
-def _require_mode(mode: object) -> TorchFunctionMode:
+def require_mode(mode: object) -> TorchFunctionMode:
     if isinstance(mode, TorchFunctionMode):
         # Torch's own context would push the pinned one aside.
         return device(mode.device) if type(mode) is DeviceContext else mode
@@ -55,10 +57,15 @@ def _require_mode(mode: object) -> TorchFunctionMode:
     )
 
 
-def _turn_on(owner: object, modes: Sequence[TorchFunctionMode], site: Site, place: _Place) -> None:
+def only_pushes(mode: TorchFunctionMode) -> bool:
+    """Whether the mode's `__enter__` and `__exit__` do nothing but turn it on and off."""
+    return type(mode).__enter__ in _ONLY_PUSH and type(mode).__exit__ in _ONLY_POP
+
+
+def turn_on(owner: object, modes: Sequence[TorchFunctionMode], site: Site, place: _Place) -> None:
     records: tuple[StackRecord, ...] = ()
     for mode in modes:
-        if type(mode).__enter__ not in _ONLY_PUSH or type(mode).__exit__ not in _ONLY_POP:
+        if not only_pushes(mode):
             _enter_modes(UseRecord(owner, site, modes, []), place)
             return
         records += (record_of(mode, owner, site),)
@@ -135,7 +142,7 @@ def _drop(records: list[StackRecord]) -> None:
     commit(state.with_records(state.without(records)))
 
 
-def _turn_off(owner: object, exception: _Exception) -> bool:
+def turn_off(owner: object, exception: _Exception) -> bool:
     scope, error_message = leave(owner, exception[1])
     use = scope[-1] if scope else None
     swallowed = type(use) is UseRecord and _exit_modes(use, exception)
@@ -144,17 +151,21 @@ def _turn_off(owner: object, exception: _Exception) -> bool:
     return swallowed
 
 
-class use(Rearranging, Decorator):
-    """A scope in which `modes` are on, the last one on top. It is also a decorator.
+class use(Rearranging, Decorator, Generic[_M]):
+    """A scope in which `modes` are on, the last one on top. `as` gives that one. Also a decorator.
 
     With `below`, a mode or a class of modes, they go under the lowest layer that matches, or on top
     if none does. Scopes may be left in any order, and other threads do not see them.
     """
 
+    @overload
+    def __init__(self, mode: _M, /, *, below: Selector | None = None) -> None: ...
+    @overload
+    def __init__(self, *modes: TorchFunctionMode, below: Selector | None = None) -> None: ...
     @skip_frame
     def __init__(self, *modes: TorchFunctionMode, below: Selector | None = None) -> None:
         super().__init__()
-        self._modes = list(map(_require_mode, modes))
+        self._modes = list(map(require_mode, modes))
         self._below = () if below is None else require_selectors((below,))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -174,14 +185,15 @@ class use(Rearranging, Decorator):
         return state.with_opened(records)
 
     @skip_frame
-    def __enter__(self) -> None:
+    def __enter__(self) -> _M:
         if is_dynamo_compiling():
             stack = ungrouped()
             matching = [i for i, mode in enumerate(stack) if matches(mode, self._below)]
             index = matching[0] if matching else len(stack)
             self._enter_traced([*stack[:index], *self._modes, *stack[index:]])
         else:
-            _turn_on(self, self._modes, caller(), self._place)
+            turn_on(self, self._modes, caller(), self._place)
+        return self._modes[-1] if self._modes else None  # type: ignore[return-value]
 
     @override
     @skip_frame
@@ -194,7 +206,7 @@ class use(Rearranging, Decorator):
         if is_dynamo_compiling():
             self._exit_traced()
             return None
-        return _turn_off(self, (kind, error, traceback))
+        return turn_off(self, (kind, error, traceback))
 
 
 class Handle:
@@ -202,6 +214,7 @@ class Handle:
 
     def __init__(self, mode: TorchFunctionMode) -> None:
         self._name = f"modestack.enable({type(mode).__name__})"
+        self._mode: TorchFunctionMode | None = mode
         self._record: StackRecord | None = None
         self._made_in_backward = in_backward()
 
@@ -239,13 +252,14 @@ class Handle:
         if record is None or record.closed:
             return None
         if self._made_in_backward and not read().scope_of(self):
-            self._record = None  # It ended with its hook, all but the mode's own `__exit__`.
+            # It ended with its hook, all but the mode's own `__exit__`.
+            self._record = self._mode = None
             return isinstance(record, UseRecord) and _exit_modes(record, exception)
         try:
-            return _turn_off(self, exception)
+            return turn_off(self, exception)
         finally:
             if record.closed:
-                self._record = None
+                self._record = self._mode = None
 
 
 @skip_frame
@@ -257,5 +271,22 @@ def enable(mode: TorchFunctionMode) -> Handle:
     if is_dynamo_compiling():
         break_graph()
     handle = Handle(mode)
-    _turn_on(handle, [_require_mode(mode)], caller(), handle._place)
+    turn_on(handle, [require_mode(mode)], caller(), handle._place)
     return handle
+
+
+@skip_frame
+def disable(*modes: Selector) -> None:
+    """Removes the modes that this thread has enabled: these instances or classes, or else all.
+
+    It does what their handles' `remove()` would. Modes of `with` blocks stay on.
+    """
+    if is_dynamo_compiling():
+        break_graph()
+    selectors = require_selectors(modes) or EVERYTHING
+    records = read().records
+    handles = {record.owner: None for record in records[floor(records) :] if record.enabled}
+    with ExitStack() as removals:  # The last one goes first, and a failure stops no other.
+        for handle in handles:
+            if isinstance(handle, Handle) and matches(handle._mode, selectors):
+                removals.callback(handle.remove)

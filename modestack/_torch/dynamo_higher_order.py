@@ -18,8 +18,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from modestack._torch import private_names
-from modestack._torch.dynamo import in_own_compile, is_ours, skip_frame
+from modestack._torch import dynamo_attached, private_names
+from modestack._torch.dynamo import constant, in_own_compile, is_ours, skip_frame
+from modestack._torch.dynamo_attached import is_attached
 from modestack._torch.function_modes import DeviceContext, entries
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -51,6 +52,12 @@ class _Attempt:
         return in_own_compile() or any(o.in_body and not o.is_checkpoint() for o in self.operators)
 
 
+def _tracer() -> Any:
+    with private_names():
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+    return InstructionTranslator.current_tx()
+
+
 def _attempt(tracer: Any) -> _Attempt:
     attempt: _Attempt = vars(tracer.output).setdefault("modestack_attempt", _Attempt())
     return attempt
@@ -64,9 +71,7 @@ def _untraceable(tracer: Any) -> set[HandlerName]:
 
 def may_trace(handler: HandlerName) -> bool:
     """Call this before Dynamo traces a handler. If it is false, the call must pass the mode by."""
-    with private_names():
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-    tracer = InstructionTranslator.current_tx()
+    tracer = _tracer()
     attempt = _attempt(tracer)
     if attempt.forbids_breaks() and handler in _untraceable(tracer):
         return False
@@ -75,50 +80,77 @@ def may_trace(handler: HandlerName) -> bool:
     return True
 
 
-def _stays_on(cls: Any) -> bool:
+def _is_layer(entry: Any) -> bool:
+    """After `install()`, torch's own `DeviceContext` has our `__torch_function__`."""
+    cls = entry.python_type()
+    return is_ours(cls) or is_ours(cls.__torch_function__) or is_attached(entry.value)
+
+
+def _stays_on(entry: Any, operator: _Operator) -> bool:
     """A mode with its own `__torch_function__` stays out of a body, as torch has it.
 
-    `with torch.device` does not, because it must still win over our default.
+    `with torch.device` does not, because it must still win over our default. Nor does an attached
+    mode leave a checkpoint, where it would be on in eager code.
     """
-    return is_ours(cls.__torch_function__) or issubclass(cls, DeviceContext)
+    cls = entry.python_type()
+    if is_ours(cls.__torch_function__) or issubclass(cls, DeviceContext):
+        return True
+    return operator.is_checkpoint() and is_attached(entry.value)
+
+
+def _operator_in(function: Any) -> Any:
+    """The higher-order operator that one of Dynamo's variables stands for, or None."""
+    with private_names():
+        from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
+    return function.value if issubclass(type(function), TorchHigherOrderOperatorVariable) else None
 
 
 @contextmanager
-def _noting_operator(tracer: Any, function: Any) -> Iterator[None]:
+def _noting_operator(tracer: Any, op: Any) -> Iterator[None]:
     """Notes the layers that are on when a higher-order operator meets the first mode."""
-    with private_names():
-        from torch._dynamo.variables.higher_order_ops import TorchHigherOrderOperatorVariable
     operators = _attempt(tracer).operators
-    if not issubclass(type(function), TorchHigherOrderOperatorVariable) or (
-        operators and operators[-1].op is function.value and not operators[-1].in_body
-    ):
+    if op is None or (operators and operators[-1].op is op and not operators[-1].in_body):
         yield
         return
+    operator = _Operator(op, [])
     stack = tracer.symbolic_torch_function_state.mode_stack
-    layers = [entry for entry in stack if _stays_on(entry.python_type())]
-    if function.value.name() == "invoke_subgraph":
-        layers = []  # Dynamo reuses this body for later calls, whatever the stack is then
-    operators.append(_Operator(function.value, layers))
+    operator.layers += [entry for entry in stack if _stays_on(entry, operator)]
+    operators.append(operator)
     try:
-        with _allowing_pushes(tracer):
-            yield
+        were_first = allow_pushes()
+        yield
+        forget_pushes(were_first)
     finally:
         operators.pop()
 
 
-@contextmanager
-def _allowing_pushes(tracer: Any) -> Iterator[None]:
+@constant
+def allow_pushes() -> bool:
     """Our layers push and pop, which a body may do only if the frame around it already has.
 
-    They leave the stack as it was, so afterwards there is no side effect for export to warn of.
+    Once the stack is as it was, pass the result to `forget_pushes`. Then there is no side effect
+    for export to warn of.
     """
     with private_names():
         from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable as Stack
-    had_pushed = Stack.stack_value_singleton in tracer.output.side_effects
-    Stack.register_mutation(tracer)
-    yield
-    if not had_pushed:
-        del tracer.output.side_effects.id_to_variable[id(Stack.stack_value_singleton)]
+        from torch._guards import Source
+    tracer = _tracer()
+    side_effects = tracer.output.side_effects
+    if Stack.stack_value_singleton in side_effects:
+        return False
+    # Dynamo's own way of noting the first push would itself count as a side effect in a body.
+    variable = Stack(Source(), tracer.symbolic_torch_function_state.mode_stack)
+    side_effects.track_mutable(Stack.stack_value_singleton, variable)
+    return True
+
+
+@constant
+def forget_pushes(were_first: bool) -> bool:
+    with private_names():
+        from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable as Stack
+    if were_first:
+        del _tracer().output.side_effects.id_to_variable[id(Stack.stack_value_singleton)]
+    return True
 
 
 @contextmanager
@@ -189,11 +221,30 @@ def _with_layers(trace_body: Callable[..., Any]) -> Callable[..., Any]:
     return trace
 
 
+def _inlining_regions(call_operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo reuses the body of a `nested_compile_region` whatever modes a later call would have.
+
+    Such a region only saves compile time, so where that could be wrong it is inlined instead.
+    """
+
+    @functools.wraps(call_operator)
+    def call(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+        stack = tracer.symbolic_torch_function_state.mode_stack
+        if any(map(_is_layer, stack)) or dynamo_attached.attached_modes():
+            return args[0].call_function(tracer, list(args[1:]), kwargs)
+        return call_operator(variable, tracer, args, kwargs)
+
+    return call
+
+
 def wrap_bodies(module: ModuleType) -> None:
     """Takes `torch._dynamo.variables.higher_order_ops`."""
     for name in ("trace_hop_function", "trace_hop_function_with_auto_output_flattening"):
         with private_names():
             setattr(module, name, _with_layers(getattr(module, name)))
+    with private_names():
+        variable = module._hop_name_to_variable_class["invoke_subgraph"]
+        variable.call_function = _inlining_regions(variable.call_function)
 
 
 def wrap_graph_runs(module: ModuleType) -> None:
@@ -220,11 +271,9 @@ def wrap_mode_calls(module: ModuleType) -> None:
 
     @functools.wraps(original)
     def call_mode(state: Any, tracer: Any, function: Any, *args: Any) -> Any:
-        # After `install()`, torch's own `DeviceContext` has our `__torch_function__`.
-        classes = [entry.python_type() for entry in state.mode_stack]
-        if not any(is_ours(cls) or is_ours(cls.__torch_function__) for cls in classes):
+        if not any(map(_is_layer, state.mode_stack)):
             return original(state, tracer, function, *args)
-        with _noting_operator(tracer, function), _trying_handler(tracer):
+        with _noting_operator(tracer, _operator_in(function)), _trying_handler(tracer):
             return original(state, tracer, function, *args)
 
     module.SymbolicTorchFunctionState.call_torch_function_mode = call_mode

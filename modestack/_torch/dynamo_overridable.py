@@ -16,6 +16,7 @@ import torch
 from modestack._torch import private_names
 from modestack._torch.after_import import after_import
 from modestack._torch.dynamo import constant, is_ours
+from modestack._torch.dynamo_attached import wrap_compiler
 from modestack._torch.dynamo_higher_order import wrap_bodies, wrap_graph_runs, wrap_mode_calls
 from modestack._torch.schemas import aten
 
@@ -75,6 +76,7 @@ def _wrap_once() -> None:
     after_import("torch._dynamo.variables.torch_function", wrap_mode_calls)
     after_import("torch._dynamo.variables.higher_order_ops", wrap_bodies)
     after_import("torch._dynamo.output_graph", wrap_graph_runs)
+    after_import("torch._dynamo.output_graph", wrap_compiler)
 
 
 @constant

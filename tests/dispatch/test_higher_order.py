@@ -136,11 +136,20 @@ def test_export_has_the_modes_in_a_body_and_does_not_warn(recwarn):
     assert not [w for w in recwarn if "side effect" in str(w.message)]
 
 
-def test_a_nested_compile_region_compiles_under_a_mode():
-    region, x = torch.compiler.nested_compile_region(sine), sample("cpu")
-    with Scale(3):
-        fast = torch.compile(lambda x: region(x) + region(x), backend="aot_eager", fullgraph=True)
-        assert_near(fast(x), x.sin() * 2)
+def test_each_call_of_a_nested_compile_region_has_the_modes_that_are_on_around_it():
+    region = torch.compiler.nested_compile_region(lambda x: x * torch.ones(16))
+
+    def function(x):
+        first = region(x)
+        with scale:
+            second = region(x)
+        return first, second, region(x)
+
+    x, scale = sample("cpu"), Scale(3)
+    fast = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert_near(fast(x), (x, x * 3, x))
+    with Scale(2):
+        assert_near(fast(x), (x * 2, x * 6, x * 2))
 
 
 def test_a_compiled_checkpoint_keeps_a_mode_above_one_with_a_fallback():
