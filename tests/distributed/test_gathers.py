@@ -35,9 +35,9 @@ def line():
 
 # torch has a rule for each of these operators, or a way to run it, which gathers.
 GATHER = {
-    "tril": lambda x: x.tril(),
+    "fft": lambda x: torch.fft.rfft(x).abs(),
     "inv": lambda x: torch.linalg.inv(x[:, :1].mT * x[:, :1] + 9 * torch.eye(7)),
-    "index": lambda x: x[..., torch.tensor([6, 0, 3, 2, 2, 1, 5])],
+    "sort": lambda x: x.sort()[0],
     "mm": lambda x: x[0] @ randn(7, 9),
 }
 
@@ -56,7 +56,7 @@ def test_a_rule_that_gathers_warns_at_the_line_and_raises_under_strict_all(ms_me
         assert_close(whole(GATHER["mm"](shard(X, -1))), GATHER["mm"](X))
     assert len(caught) == 1
     with on_mesh(ms_mesh, strict="all"), Traffic() as traffic, pytest.raises(NotImplementedError):
-        GATHER["index"](shard(X, -1))
+        GATHER["sort"](shard(X, -1))
     assert not traffic.messages
     with pytest.raises(ValueError, match="'every'"):
         on_mesh(ms_mesh, strict="every")
@@ -91,7 +91,7 @@ def test_a_gather_in_backward_points_at_the_forwards_line(ms_mesh):
     def double(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
-    double.register_autograd(lambda ctx, grad: grad[..., torch.arange(7, device=grad.device)] * 2)
+    double.register_autograd(lambda ctx, grad: grad * 2 + 0 * grad.sort()[0])
     double.register_fake(torch.empty_like)
     register_sharding(torch.ops.gather_tests.double.default)(
         lambda x: [(list(x.placements), list(x.placements))]
@@ -107,7 +107,7 @@ def test_a_gather_in_backward_points_at_the_forwards_line(ms_mesh):
             loss, at = forward(False)
             loss.backward()
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, at)]
-    assert "aten.index" in str(caught[0].message)
+    assert "aten.sort" in str(caught[0].message)
     assert "the backward of double" in str(caught[0].message)
     loss, at = forward("all")
     with pytest.raises(NotImplementedError, match=f"{__file__}:{at}"):
@@ -120,7 +120,7 @@ def test_a_report_lists_every_message_and_gather(ms_mesh):
         with on_mesh(ms_mesh):
             for _ in range(2):
                 y, at = model(shard(X, -1).requires_grad_()), line()
-            gathered, gather_at = GATHER["index"](y), GATHER["index"].__code__.co_firstlineno
+            gathered, gather_at = GATHER["sort"](y), GATHER["sort"].__code__.co_firstlineno
             loss = gathered.sum()
         loss.backward()
         y.full_tensor()
@@ -132,7 +132,7 @@ def test_a_report_lists_every_message_and_gather(ms_mesh):
     for kind in ("send", "recv"):
         assert rows[kind, "conv1d", False][4:] == (f"{__file__}:{at}", 2, 2 * edge)
         assert rows[kind, "conv1d", True][4:] == (f"{__file__}:{at}", 1, edge)
-    assert rows["gather", "__getitem__", False][4:] == (f"{__file__}:{gather_at}", 1, y.nbytes)
+    assert rows["gather", "sort", False][4:] == (f"{__file__}:{gather_at}", 1, y.nbytes)
     assert rows["all_gather", "full_tensor", False].count == 1
     assert rows["all_reduce", "all_reduce", False].bytes == 5 * 8
     assert rows["all_reduce", "parameters' gradients", True].count == 1

@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,12 +37,11 @@ from modestack.distributed._base.layout import Layout
 from modestack.distributed._fallback.decompositions import RULES
 from modestack.distributed._fallback.execute import execute
 from modestack.distributed._fallback.gathered_views import gathered_copy
-from modestack.distributed._fallback.moves import MOVES, Move, as_view
+from modestack.distributed._fallback.moves import as_view, by_moving
 from modestack.distributed._fallback.plan import (
     Plan,
     gathering,
     is_replicated_spec,
-    is_simple,
     spec_on,
     written_by,
 )
@@ -84,8 +84,7 @@ class FallbackMode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.mesh = mesh
         self.attempting = attempting
-        # A gradient that is made by moving elements is best sharded as its tensor was. So forward
-        # notes that layout under the number of the node, and backward is given it as `source`.
+        # See `by_moving`.
         self.sources: dict[int, Layout] = {}
         self.source: Layout | None = None
 
@@ -141,7 +140,9 @@ class FallbackMode(TorchDispatchMode):
         self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
-        if op.op in MOVES and (result := self._move(op, args, kwargs, specs)) is not NotImplemented:
+        inside = partial(self._inside, attempting=self.attempting)
+        result = by_moving(op, args, kwargs, specs, self.source, self.sources, inside)
+        if result is not NotImplemented:
             return result
         if all(map(is_replicated_spec, specs)):
             results = execute(Plan(specs, None), op, args, kwargs, mesh)
@@ -170,24 +171,6 @@ class FallbackMode(TorchDispatchMode):
                 op, (gathered_copy(args[0], plan.inputs[0]), *args[1:]), kwargs, mesh
             )
         return execute(plan, op, args, kwargs, mesh)
-
-    def _move(
-        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], specs: list[dtensor.Spec]
-    ) -> Any:
-        divided = {i for spec in specs for i, p in enumerate(spec.placements) if p.is_shard()}
-        source = self.source
-        if source and (source.mesh != specs[0].mesh or not divided <= source.dividing):
-            source = None
-        # Of a replicated gradient, only the operators that make it larger have anything to shard.
-        is_wanted = divided or (source and op.name.endswith("_backward"))
-        if not is_wanted or not all(map(is_simple, specs)):
-            return NotImplemented
-        if (expected := checked(op, args, kwargs)) is None:
-            return NotImplemented
-        if isinstance(args[0], DTensor) and divided and args[0].requires_grad:
-            self.sources.setdefault(autograd.next_node_number() - 1, Layout.of(args[0]))
-        with honouring_conjugates():
-            return MOVES[op.op](Move(expected, source), *args, **kwargs)
 
     def _without_plan(
         self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh

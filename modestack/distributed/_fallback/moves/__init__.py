@@ -4,11 +4,7 @@ They are rules of the fallback, below autograd, so torch's own formulas differen
 order and through writes to views, by calling other operators of the same kind.
 """
 
-from modestack.distributed._fallback.moves import joins, reshapes, shifts, slices, windows
-from modestack.distributed._fallback.moves.rule import Move, Rule, as_view
+from modestack.distributed._fallback.moves.choice import by_moving
+from modestack.distributed._fallback.moves.rule import as_view
 
-__all__ = ["MOVES", "Move", "as_view"]
-
-MOVES: dict[object, Rule] = (
-    joins.RULES | reshapes.RULES | shifts.RULES | slices.RULES | windows.RULES
-)
+__all__ = ["as_view", "by_moving"]

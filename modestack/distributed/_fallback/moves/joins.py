@@ -25,7 +25,7 @@ def _leading(tensors: Sequence[Tensor]) -> Layout | None:
     if not layouts or len({local_of(tensor).device for tensor in tensors}) > 1:
         return None
     placements: list[Placement] = [Replicate()] * layouts[0].mesh.ndim
-    for layout in sorted(reversed(layouts), key=lambda layout: math.prod(layout.shape)):
+    for layout in sorted(layouts, key=lambda layout: -math.prod(layout.shape))[::-1]:
         for i, p in enumerate(layout.placements):
             if isinstance(p, Shard):
                 placements[i] = p

@@ -40,7 +40,9 @@ def _view(move: Move, x: DTensor, size: object) -> Any:
     if _common_cuts(source, target) is None:
         # Neither side's dims are made of the other's, as from (6, 4) to (4, 6), so they merge.
         merged = expected.view(_sizes(_shared_starts(source, target)))
-        return _view(move, _view(Move(merged, None), x, merged.shape), size)
+        return _view(
+            move, _view(move._replace(expected=merged, source=None), x, merged.shape), size
+        )
 
     def write_back(whole: Tensor, copy: Tensor) -> None:
         _reshaping(target, source).into(whole, copy)

@@ -10,17 +10,23 @@ from modestack._torch import dtensor
 from modestack.distributed._base.layout import Layout, dense_stride, memory_order
 from modestack.distributed._fallback.gathered_views import Fill, is_expanded, link_copy
 
+# Calls a function with some arguments and keywords, under the fallback again.
+Inside = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
+
 
 class Move(NamedTuple):
     """What a rule knows of a call, beside its arguments."""
 
     expected: Any  # one process's results, on meta
     source: Layout | None  # in backward, the layout of the tensor whose gradient is being found
+    dividing: frozenset[int]  # the mesh's dims that divide any operand
+    inside: Inside
 
     def placements_for(self, shape: Sequence[int]) -> tuple[Placement, ...] | None:
         """Those of a result of this shape, if it is the gradient of a sharded tensor."""
         source = self.source
-        return source.placements if source and source.shape == tuple(shape) else None
+        fits = source and source.shape == tuple(shape) and self.dividing <= source.dividing
+        return source.placements if source and fits else None
 
 
 # It takes a `Move` and the operator's arguments, whose DTensors are only sharded and replicated.
