@@ -62,11 +62,10 @@ class DeviceMode(DeviceContext):
             rule = WATCHED.get(func)
         except TypeError:  # `handle_torch_function` accepts an unhashable function.
             rule = None
-        # After `install()`, torch's own `DeviceContext` has this method too.
+        # After `install()`, torch's own `DeviceContext` has this method too, but no records.
         if rule is None or (
-            isinstance(self, DeviceMode)
-            and self.innermost is not None
-            and self.innermost.closed
+            (innermost := getattr(self, "innermost", None)) is not None
+            and innermost.closed
             and device_of(self) is None
         ):
             try:
@@ -74,18 +73,18 @@ class DeviceMode(DeviceContext):
             except Exception as error:
                 note_mismatch(error, self)
                 raise
-        if rule is _backward:
-            return _backward(self, func, types, args, kwargs or {})
         device = self.device
         try:
             # With no keywords, the rule has more to decide only for an accelerator.
             if rule is apply_device and not kwargs and device in NOT_ACCELERATORS:
                 return func(*args, device=device)
-            return rule(func, device, args, kwargs or {})
+            if rule is not _backward:
+                return rule(func, device, args, kwargs or {})
         except Exception as error:
             if not kwargs or kwargs.get("device") is None:
                 note_default(error, self)
             raise
+        return _backward(self, func, types, args, kwargs or {})
 
 
 def device_of(context: DeviceContext) -> torch.device | None:

@@ -6,7 +6,13 @@ would see if the modes were stacked one by one.
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 from typing import Any, Self
 
 from torch import Tensor
@@ -20,6 +26,7 @@ from modestack._dispatch.handlers import Handler, handler_for, traced_route
 from modestack._dispatch.under_compile import graphs
 from modestack._records import GroupedMode
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
+from modestack._torch.function_bodies import definition
 from modestack._torch.function_modes import entries, pop, push, replace
 
 # The topmost mode of a group that takes a function: its handler, the function whose argument names
@@ -34,7 +41,7 @@ after_interrupt: Callable[[GroupedMode], None] = lambda record: None  # noqa: E7
 
 
 class ModeGroup(TorchFunctionMode):
-    __slots__ = ("unwanted",)  # The gates read it at each call, and a slot is the quickest.
+    __slots__ = ("unwanted",)  # The gates read this slot at each call.
 
     def __init__(self, records: Sequence[GroupedMode], base: "ModeGroup | None") -> None:
         """The modes of `base`, whose lookups this group shares, and then those of `records`."""
@@ -44,6 +51,7 @@ class ModeGroup(TorchFunctionMode):
         for record in records:
             self.modes.append(record.mode)
         self.steps: dict[Callable[..., Any], _Step | None] = {}
+        # The functions that a gate may take past this group.
         self.unwanted: set[Callable[..., Any]] = set()
         self._lower: dict[int, ModeGroup] = {}
 
@@ -179,6 +187,11 @@ def _lives_on(func: object) -> bool:
     Anyone may pass a closure to `handle_torch_function`. A table would keep its tensors alive.
     """
     if isinstance(func, (MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)):
+        return True
+    # `torch.__and__` names no module, and `F.max_pool2d` is a closure that torch keeps.
+    if (type(func) is BuiltinFunctionType and func.__self__ is None) or definition(
+        func
+    ) is not func:
         return True
     module = getattr(func, "__module__", None) or ""
     return (

@@ -8,14 +8,12 @@ from typing_extensions import override
 
 from modestack._devices.error_notes import note_mismatch
 from modestack._devices.factories import apply_device, keywords_for
-from modestack._devices.resolve import CPU
+from modestack._devices.resolve import NOT_ACCELERATORS
 from modestack._dispatch.device_mode import WATCHED, DeviceMode
 from modestack._dispatch.mode_group import ModeGroup
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_modes import DeviceContext, call_under
 from modestack._torch.gates import Rules
-
-_ON_CPU = {"device": CPU}
 
 
 @skip_frame
@@ -26,9 +24,10 @@ def factory_keywords(entry: DeviceContext, kwargs: dict[str, Any] | None) -> dic
             return None
     elif "__torch_function__" in entry.__dict__:
         return None
-    if kwargs is None and entry.device is CPU:
-        return _ON_CPU
-    return keywords_for(entry.device, kwargs)
+    device = entry.device
+    if kwargs is None and device in NOT_ACCELERATORS:
+        return {"device": device}
+    return keywords_for(device, kwargs)
 
 
 @skip_frame
@@ -73,7 +72,7 @@ def on_error(
 
 
 GATE_RULES = Rules(
-    group_handler=ModeGroup.__torch_function__,
+    unwanted=vars(ModeGroup)["unwanted"],
     device_handler=DeviceMode.__torch_function__,
     watched=WATCHED,
     factories={func for func, rule in WATCHED.items() if rule is apply_device},

@@ -14,6 +14,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #include <cstdint>
 #include <iterator>
@@ -85,11 +86,12 @@ class Popped {
 // The fields of `Rules`, borrowed from `tuple`.
 struct {
   PyObject* tuple;
-  PyObject *group_handler, *device_handler, *watched, *factories, *factory_keywords, *to_device;
-  PyObject *on_error, *plain_types, *size_type;
+  PyMemberDescrObject* unwanted;
+  PyObject *device_handler, *watched, *factories, *factory_keywords, *to_device, *on_error;
+  PyObject *plain_types, *size_type;
 } rules;
 
-PyObject *torch_function_name, *unwanted_name;
+PyObject* torch_function_name;
 
 // What a mode would be shown for a call.
 struct Function {
@@ -163,12 +165,11 @@ bool all_plain(PyObject* const* args, Py_ssize_t positional, PyObject* keywords)
 // The group adds to this set in Python, so the first call of each function takes the long way.
 // Nothing is ever taken out: the group starts a new set instead.
 bool group_passes(PyObject* group, Function& function) {
-  PyObject* unwanted = PyObject_GetAttr(group, unwanted_name);
-  if (!unwanted) {
-    PyErr_Clear();
-    return false;
-  }
-  bool found = unwanted == function.last_set || PySet_Contains(unwanted, function.shown) == 1;
+  PyObject* unwanted = *(PyObject**)((char*)group + rules.unwanted->d_member->offset);
+  if (!unwanted) return false;
+  if (unwanted == function.last_set) return true;
+  Py_INCREF(unwanted);
+  bool found = PySet_Contains(unwanted, function.shown) == 1;
   if (found) std::swap(unwanted, function.last_set);
   Py_XDECREF(unwanted);
   return found;
@@ -181,10 +182,9 @@ Stack* idle_stack(Function& function, PyObject** device = nullptr) {
   if (state.stack.empty() || !state.modes_apply()) return nullptr;
   for (size_t i = 0; i < state.stack.size(); ++i) {
     PyObject* mode = state.stack[i]->mode;
-    PyObject* handler = _PyType_Lookup(Py_TYPE(mode), torch_function_name);
-    if (handler == rules.group_handler) {
+    if (Py_IS_TYPE(mode, PyDescr_TYPE(rules.unwanted))) {
       if (!group_passes(mode, function)) return nullptr;
-    } else if (handler != rules.device_handler) {
+    } else if (_PyType_Lookup(Py_TYPE(mode), torch_function_name) != rules.device_handler) {
       return nullptr;
     } else if (function.watched) {
       if (!device) return nullptr;
@@ -494,9 +494,10 @@ void write_slots(bool on) {
 PyObject* turn_on(PyObject*, PyObject* given) {
   decltype(rules) read{};
   if (!thread_state) return PyErr_Format(PyExc_RuntimeError, "call find_stack first");
-  if (!PyArg_ParseTuple(given, "OOOOOOOO!O", &read.group_handler, &read.device_handler,
-                        &read.watched, &read.factories, &read.factory_keywords, &read.to_device,
-                        &read.on_error, &PyTuple_Type, &read.plain_types, &read.size_type)) {
+  if (!PyArg_ParseTuple(given, "O!OOOOOOO!O", &PyMemberDescr_Type, &read.unwanted,
+                        &read.device_handler, &read.watched, &read.factories,
+                        &read.factory_keywords, &read.to_device, &read.on_error, &PyTuple_Type,
+                        &read.plain_types, &read.size_type)) {
     return nullptr;
   }
   PyObject* old = rules.tuple;
@@ -542,6 +543,5 @@ PyModuleDef module = {
 PyMODINIT_FUNC PyInit__gates() {
   call_builtin = PyCFunction_Type.tp_call;
   torch_function_name = PyUnicode_InternFromString("__torch_function__");
-  unwanted_name = PyUnicode_InternFromString("unwanted");
-  return torch_function_name && unwanted_name ? PyModule_Create(&module) : nullptr;
+  return torch_function_name ? PyModule_Create(&module) : nullptr;
 }

@@ -30,13 +30,20 @@ __all__ = ["PYTHON_MODULES", "Function", "Property", "TensorBase", "functions", 
 PYTHON_MODULES = (torch.nn.functional, torch.functional, torch.autograd, _tensor)
 """Their functions reach modes through a global of theirs, `handle_torch_function`."""
 
-# This has an operator's name, but its binding is written by hand, and never reaches a mode.
-_NEVER_SHOWN = {"range"}
+# These have an operator's name, but never reach a mode.
+_NEVER_SHOWN = {
+    "_nnpack_available",
+    "_use_cudnn_rnn_flatten_weight",
+    "is_vulkan_available",
+    "range",
+    "set_",
+}
 
 # Methods without an operator of their name, by whether they take an operand.
 _UNARY = (
-    "__bool__ __complex__ __float__ __index__ __int__ __invert__ bfloat16 bool byte char cpu "
-    "data_ptr double element_size float half int long ndimension nelement short tolist type"
+    "__bool__ __complex__ __float__ __index__ __int__ __invert__ _is_view bfloat16 bool byte char "
+    "cpu cuda data_ptr double element_size float half int long ndimension nelement short tolist "
+    "type untyped_storage xpu"
 )
 _BINARY = (
     "__add__ __eq__ __floordiv__ __ge__ __gt__ __iadd__ __idiv__ __ifloordiv__ __imod__ __imul__ "
@@ -90,8 +97,9 @@ def _scratch() -> Tensor:
 def _candidates() -> Iterator[Function]:
     qualified = (name.partition(".")[0] for name in _dispatch_get_all_op_names())
     operators = {name[len("aten::") :] for name in qualified if name.startswith("aten::")}
+    operators -= _NEVER_SHOWN
     for namespace in _NAMESPACES:
-        for name in sorted(operators.intersection(dir(namespace)) - _NEVER_SHOWN):
+        for name in sorted(operators.intersection(dir(namespace))):
             if type(func := getattr(namespace, name)) is BuiltinFunctionType:
                 yield Function(func, func, namespace, name)
     methods = {n: m for n, m in vars(TensorBase).items() if type(m) is MethodDescriptorType}

@@ -9,7 +9,7 @@ import platform
 import sysconfig
 import threading
 from collections.abc import Callable, Container, Iterable
-from types import EllipsisType, ModuleType, NoneType
+from types import EllipsisType, MemberDescriptorType, ModuleType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -40,12 +40,12 @@ _PLAIN_OPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format, 
 
 
 class Rules(NamedTuple):
-    """What the gates know of our entries. They tell an entry's kind by its `__torch_function__`."""
+    """What the gates know of our entries. They leave a stack with any other entry to torch."""
 
-    group_handler: Callable[..., Any]
-    """An entry with this one passes on the functions in its set `unwanted`."""
+    unwanted: MemberDescriptorType
+    """A slot. An entry of exactly its class passes on the functions in the set that it holds."""
     device_handler: Callable[..., Any]
-    """An entry with this one passes on every function that is not in `watched`."""
+    """An entry with this `__torch_function__` passes on every function that is not in `watched`."""
     watched: Container[object]
     factories: Container[object]
     """The watched functions for which `factory_keywords` is worth asking."""
@@ -65,6 +65,7 @@ class _Unavailable(Exception):
 
 
 _lock = threading.RLock()
+_is_on = False
 
 
 def why_off() -> str | None:
@@ -80,7 +81,9 @@ def why_off() -> str | None:
 
 def turn_on(rules: Rules) -> None:
     """For use only after `why_off` has returned None."""
+    global _is_on
     with _lock:
+        _is_on = True
         _gates.turn_on(rules)
         gate = _python_gate()
         # Torch would otherwise take it for a function of `torch.nn.functional`'s that modes see.
@@ -89,11 +92,13 @@ def turn_on(rules: Rules) -> None:
 
 
 def turn_off() -> None:
+    global _is_on
     with _lock:
-        if _python_gate.cache_info().currsize:
+        if _is_on:
             _gates.turn_off()
             _rebind(_python_gate(), _python_gate().__self__)
             torch.overrides.get_ignored_functions().discard(_python_gate())
+            _is_on = False
 
 
 def _rebind(old: object, new: object) -> None:
@@ -107,6 +112,7 @@ def _python_gate() -> Any:
     gate = _gates.wrap_handle_torch_function(torch.overrides.handle_torch_function)
 
     def traced(*args: Any, **kwargs: Any) -> Any:
+        """Dynamo cannot look into a builtin, so it traces this in the gate's place."""
         return torch.overrides.handle_torch_function(*args, **kwargs)
 
     def tell_dynamo(_: ModuleType) -> None:
@@ -173,6 +179,8 @@ def _add_gates() -> None:
 class _Trial(TorchFunctionMode):
     """The one entry that the gates know while they are tried, so other threads are not affected."""
 
+    __slots__ = ("unwanted",)
+
     def __init__(self, unwanted: Iterable[object]) -> None:
         self.unwanted = set(unwanted)
         self.seen: list[object] = []
@@ -213,7 +221,7 @@ def _try_out() -> None:
     call_under([without], calls, without)
     wanting, idle = _Trial(()), _Trial(without.seen)
     try:
-        _gates.turn_on(Rules(_Trial.__torch_function__, unused, (), (), unused, unused, on_error))
+        _gates.turn_on(Rules(vars(_Trial)["unwanted"], unused, (), (), unused, unused, on_error))
         right = all(call_under([mode], calls, mode) for mode in (wanting, idle))
     finally:
         _gates.turn_off()

@@ -1,11 +1,11 @@
-"""``modestack doctor``: versions, devices and the capability table."""
+"""``modestack doctor``: versions, the native module, devices and the capability table."""
 
 import importlib.metadata
 import platform
 
 import torch
 
-from modestack._torch import TESTED_RELEASES
+from modestack._torch import TESTED_RELEASES, gates
 from modestack.testing._capabilities import declared_types, known_names, supports
 from modestack.testing._devices import present_types
 
@@ -25,6 +25,14 @@ def _describe(device_type: str) -> str:
     return f"{torch.accelerator.device_count()} device(s)"
 
 
+def _native_module() -> str:
+    try:
+        reason = gates.why_off()
+    except ValueError as error:
+        reason = str(error)
+    return f"off: {reason}" if reason else "on, under install() and modestack run"
+
+
 def _print_table(title: str, rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(title)
@@ -42,6 +50,7 @@ def main() -> int:
         ["pytest", _version("pytest")],
     ]
     _print_table("Versions", versions)
+    _print_table("Speed", [["native module", _native_module()]])
 
     present = present_types()
     absent = {name: "not present" for name in declared_types() if name not in present}
