@@ -11,19 +11,33 @@ PYTEST := $(BIN)/python -m pytest -q
 SIM := --modestack-device=sim
 # torchvision needs the torch that it was built with, so it gets its own environment.
 VISION := .venv-vision
-BENCHMARKS := dispatch growth fingerprint overlap sharded decoding building
+BENCHMARKS := dispatch native growth fingerprint overlap sharded decoding building
+
+# The extension is built in the checkout, once for each Python. One build serves every torch.
+GATES := modestack/_torch/_gates
+SYSCONFIG = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.$(1))')
+EXTENSION := $(GATES)$(call SYSCONFIG,get_config_var("EXT_SUFFIX"))
+COMPILE = $(CXX) -std=c++17 -isystem $(call SYSCONFIG,get_path("include")) $(GATES).cpp
+LINK := -shared -fPIC $(if $(filter Darwin,$(shell uname)),-undefined dynamic_lookup)
+# `install()` turns the extension on. With `--native` it is on in every test, and must be there.
+NATIVE_SHARE := tests/scopes tests/carry tests/devices/test_factories.py \
+	$(addprefix tests/stack/test_,default_device.py stale_state.py) \
+	$(addprefix tests/dispatch/test_,handlers.py mode_groups.py running_modules.py call_sites.py)
+CORE := --ignore tests/distributed --ignore tests/native
 
 .PHONY: demo test test-full test-slow test-slow-sim test-vision coverage lint bench
+.PHONY: test-native test-sanitized extension
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
 
 test: lint
+	$(PYTEST) --native $(NATIVE_SHARE)
 	$(PYTEST)
 	$(PYTEST) $(SIM) -m "on_device and not slow and not slow_on_sim"
 
 # The stages share nothing, so `make -j2 test-full` runs two at a time.
-test-full: test test-slow test-slow-sim test-vision
+test-full: test test-slow test-slow-sim test-vision test-native test-sanitized
 
 test-slow: $(VENV)/tools
 	$(PYTEST) -m slow
@@ -33,6 +47,22 @@ test-slow-sim: $(VENV)/tools
 
 test-vision: $(VISION)/tools
 	$(VISION)/bin/python -m pytest -q $(SIM) -m slow -k torchvision tests/downstream
+
+test-native: $(VENV)/tools
+	$(PYTEST) --native $(CORE)
+	$(PYTEST) --native $(CORE) $(SIM) -m "on_device and not slow"
+	MODESTACK_NATIVE=0 $(PYTEST) $(CORE)
+
+# This runs in a copy, so that the checkout keeps its own build. AddressSanitizer must be loaded
+# first, and needs the C++ library loaded to follow torch's exceptions. Python frees little at exit.
+test-sanitized: $(VENV)/tools
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	cp -R modestack tests pyproject.toml build/sanitized
+	$(COMPILE) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all $(LINK) \
+		-o build/sanitized/$(EXTENSION)
+	cd build/sanitized && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
+		$(abspath $(BIN))/python -m pytest -q --native --capture=sys tests/native
 
 coverage: $(VENV)/tools
 	$(BIN)/coverage erase
@@ -46,6 +76,7 @@ lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
+	$(COMPILE) -O2 -Wall -Wextra -Wpedantic -Wshadow -Werror -c -o /dev/null
 ifeq ($(VENV),.venv)
 	PYTHONPATH=stubs $(BIN)/mypy --strict
 endif
@@ -66,7 +97,9 @@ QUICK := -m "on_device and not slow"
 test-gpu:
 	$(MAKE) --keep-going $(GPU_PARTS:%=test-gpu-%)
 
+# The machine may have no compiler. The extension's tests then skip, and say why.
 test-gpu-core:
+	-$(MAKE) extension
 	$(ON_GPU) $(QUICK) --ignore tests/distributed
 
 test-gpu-collectives:
@@ -86,6 +119,13 @@ test-gpu-bench:
 	@for name in accelerator sharded overlap; do \
 		echo; $(HERE) -m benchmarks.$$name --device $(DEVICE) || exit; done
 
+extension: $(EXTENSION)
+
+# A process that has the old file loaded would crash if it were overwritten.
+$(EXTENSION): $(GATES).cpp
+	rm -f $@
+	$(COMPILE) -O2 $(LINK) -o $@
+
 # Torch goes first and alone: asked for by another package, pip would pick the newest release.
 # An interpreter that is named may bring its own torch, as conda's does.
 $(VENV)/package: pyproject.toml
@@ -94,7 +134,7 @@ $(VENV)/package: pyproject.toml
 	$(BIN)/python -m pip install -q torch==$(TORCH) numpy -e .
 	touch $@
 
-$(VENV)/tools: $(VENV)/package
+$(VENV)/tools: $(VENV)/package | $(EXTENSION)
 	$(BIN)/python -m pip install -q torch==$(TORCH) -e ".[dev]"
 	touch $@
 

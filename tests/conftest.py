@@ -4,14 +4,29 @@ import pytest
 import torch
 
 import modestack as ms
+from modestack._patches.gate_rules import GATE_RULES
+from modestack._torch import gates
 
 pytest_plugins = ["modestack.testing.plugin", "pytester"]
 pytest.register_assert_rewrite("helpers")
 
 
+def pytest_addoption(parser):
+    text = "run every test with the extension on, installed or not, and fail if it cannot be had"
+    parser.addoption("--native", action="store_true", help=text)
+
+
 def pytest_configure(config):
-    """Tests on more ranks than there are devices stay on the accelerator."""
+    # Tests on more ranks than there are devices stay on the accelerator.
     config.option.modestack_share_device = True
+    if config.option.native and (reason := gates.why_off()):
+        raise pytest.UsageError(f"--native: {reason}")
+
+
+def pytest_runtest_setup(item):
+    """The gates need nothing else of `install()`. An earlier `uninstall()` has turned them off."""
+    if item.config.option.native:
+        gates.turn_on(GATE_RULES)
 
 
 def pytest_ignore_collect(collection_path):

@@ -45,7 +45,7 @@ SURFACE = {
         "fingerprint": "(*args, **kwargs)",
         "get_default_device": "()",
         "handles": "(*functions)",
-        "install": "(tasks=True, threads=False)",
+        "install": "(tasks=True, threads=False, native=None)",
         "isolated": "(function)",
         "set_default_device": "(device)",
         "snapshot": "()",
