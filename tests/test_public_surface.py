@@ -71,7 +71,10 @@ SURFACE = {
         "auto_wait": "()",
         "halo": "(dtensor, dim, before, after)",
         "on_mesh": "(mesh, *, check=False, strict=False)",
-        "shard": "(tensor, dim)",
+        "report": "()",
+        "shard": "(tensor, dim, *, src=None)",
+        "from_local": "(slab, dim)",
+        "local_slices": "(shape, dim)",
     },
     ms.testing: {
         "Capability": None,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,18 +106,46 @@ def spans_devices(nodes: Iterable[Node]) -> bool:
     return len(devices) > 1
 
 
-def wrap_engine(wrapper: Callable[[Callable[[], Any], Any, Any, bool, Any], Any]) -> None:
-    """Has `backward` and `grad` call `wrapper(run, roots, grads, create_graph, inputs)`."""
+class BackwardPass(NamedTuple):
+    """One call of the engine, by `backward` or `grad`."""
+
+    engine: Callable[..., Any]
+    roots: tuple[Any, ...]
+    grads: tuple[Any, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    rest: list[Any]
+
+    @skip_own_frame
+    def run(self) -> Any:
+        return self.engine(*self[1:-1], *self.rest)
+
+
+def wrap_engine(wrapper: Callable[[BackwardPass], Any]) -> None:
+    """Has `backward` and `grad` call `wrapper`, which is to run the pass."""
     with private_names():
         run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     @functools.wraps(run)
     @skip_own_frame
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        roots, grads, _, create_graph, inputs, *_ = args
-        return wrapper(functools.partial(run, *args, **kwargs), roots, grads, create_graph, inputs)
+        roots, grads, retain_graph, create_graph, inputs, *rest = args
+        engine = functools.partial(run, **kwargs)
+        return wrapper(BackwardPass(engine, roots, grads, retain_graph, create_graph, inputs, rest))
 
     vars(torch.autograd)["_engine_run_backward"] = wrapped
+
+
+def is_compiled(node: Node | None) -> bool:
+    """Whether a node is the whole backward of a graph that AOTAutograd has compiled."""
+    function = function_class(node)
+    return function is not None and function.__module__.startswith("torch._functorch._aot_autograd")
+
+
+def takes_a_mean(node: Node) -> bool:
+    """Whether a node is the formula of a loss with `reduction="mean"`."""
+    return getattr(node, "_saved_reduction", None) == 1
 
 
 def function_class(node: Node | None) -> type | None:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from modestack._torch.autograd import next_node_number
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import compiler_disable
+from modestack.distributed._base.backward_pass import watch_backward_passes
 from modestack.distributed._base.layout import Layout, to_local
-from modestack.distributed._base.node_order import keep_ranks_in_order
+from modestack.distributed._base.origin import Origin, attributed_to, label_nodes
 from modestack.distributed._shard import wrap_dim
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored
 
@@ -41,9 +43,12 @@ def halo(dtensor: DTensor, dim: int, before: int, after: int, mode: str = "const
     least = {"constant": 0, "circular": width, "reflect": width + 1, "replicate": 1}[mode]
     if width and size < least:
         raise ValueError(f"a {mode} halo of width {width} is too wide for a dim of size {size}")
-    keep_ranks_in_order()
+    watch_backward_passes()
     exchange, fetched = _plan(layout, dim, before, after, mode)
-    values = fetch(to_local(dtensor, layout), exchange, fetched)
+    first_node = next_node_number()
+    with attributed_to(origin := Origin("halo")):
+        values = fetch(to_local(dtensor, layout), exchange, fetched)
+    label_nodes([values], first_node, origin)
     if mode in ("constant", "circular"):
         return values
     span = layout.spans[dim]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,14 +12,20 @@ from typing_extensions import override
 
 import modestack as ms
 from modestack._callsite import warn
+from modestack._torch.dynamo import is_dynamo_compiling
+from modestack._torch.scripts import wrap_script_calls
 from modestack._torch.trees import replaced
+from modestack.distributed._base.backward_pass import preparations, watch_backward_passes
+from modestack.distributed._base.checkpoints import note_block
 from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.groups import MISORDERED, misordered_dims
 from modestack.distributed._base.layout import as_regular
-from modestack.distributed._base.node_order import keep_ranks_in_order
 from modestack.distributed._base.origin import Strict
 from modestack.distributed._ops.attention import Attention
+from modestack.distributed._ops.by_sample import BySample
 from modestack.distributed._ops.convolution import Convolution
+from modestack.distributed._ops.convolution_gradients import ConvolutionGradients
+from modestack.distributed._ops.late_hooks import hook_late_nodes
 from modestack.distributed._ops.linear import Linear
 from modestack.distributed._ops.losses import Losses
 from modestack.distributed._ops.mesh_mode import handles_shards
@@ -27,12 +34,15 @@ from modestack.distributed._ops.norms import Norms
 from modestack.distributed._ops.padding import Padding
 from modestack.distributed._ops.pooling import Pooling
 from modestack.distributed._ops.reductions import Reductions
+from modestack.distributed._ops.scripts import run_script
 from modestack.distributed._ops.upsampling import Upsampling
 
 
 class on_mesh(
     Attention,
+    BySample,
     Convolution,
+    ConvolutionGradients,
     Linear,
     Losses,
     MultiHeadAttention,
@@ -49,7 +59,8 @@ class on_mesh(
     `backward()` may run after the block. Blocks nest, and the innermost decides. Like any mode,
     it belongs to the thread that entered it.
 
-    With `check`, each regular tensor that meets a DTensor is first compared across the ranks.
+    With `check`, each regular tensor that meets a DTensor is first compared across the ranks,
+    as are the arguments of `shard` and `from_local`, and the shapes of DTensors made elsewhere.
     Whenever a rank gets a whole activation there is a `GatherWarning`. With `strict="all"` that is
     an error instead, and with `strict=True` it is one for an operator that has no sharding rule.
     """
@@ -61,12 +72,14 @@ class on_mesh(
             raise ValueError(f'strict must be False, True or "all", not {strict!r}')
         super().__init__(mesh, check=check, strict=strict)
         self._device = ms.device(_own_device(mesh.device_type))
-        keep_ranks_in_order()
+        _watch_what_no_mode_sees()
         if misordered_dims(mesh):
             warn(MISORDERED.format(mesh), UserWarning)
 
     @override
     def __enter__(self) -> on_mesh:
+        if not is_dynamo_compiling():
+            note_block()
         self._device.__enter__()
         try:
             super().__enter__()
@@ -114,6 +127,13 @@ class on_mesh(
 
         kwargs = {name: readable(value) for name, value in call.kwargs.items()}
         return self.dispatch(call.func, *map(readable, call.args), **kwargs)
+
+
+@functools.cache
+def _watch_what_no_mode_sees() -> None:
+    watch_backward_passes()
+    preparations.append(hook_late_nodes)
+    wrap_script_calls(run_script)
 
 
 def _asked_for(tensor: Tensor) -> Tensor:

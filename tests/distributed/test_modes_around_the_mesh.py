@@ -108,7 +108,7 @@ def test_a_mode_enabled_in_the_block_applies_in_a_checkpoint_too(ms_mesh, reques
 def test_the_innermost_block_decides_with_a_mode_below(ms_mesh):
     with Doubles(), on_mesh(ms_mesh), on_mesh(ms_mesh, strict=True):
         with pytest.raises(NotImplementedError, match="strict"):
-            shard(X, 2).flatten(1)
+            shard(X, 2).unique()
 
 
 @pytest.mark.filterwarnings("ignore:on_mesh has no sharding rule")

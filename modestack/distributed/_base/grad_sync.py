@@ -17,15 +17,17 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
+from modestack.distributed._base.backward_pass import watch_backward_passes
 from modestack.distributed._base.gathers import allowing_gathers, is_parameter
 from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import as_regular
-from modestack.distributed._base.node_order import keep_ranks_in_order
+from modestack.distributed._base.node_order import run_last
 from modestack.distributed._base.origin import Origin, attributed_to
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -73,7 +75,8 @@ def _share(groups: Groups, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     # FSDP2, which takes a module's gradients as soon as backward has passed it.
     if all(tensor.is_leaf for tensor in tensors) and not dtensor.inside_fsdp():
         tensors = _Collect.apply(use, *tensors)
-        keep_ranks_in_order()  # This is what makes that node run last.
+        watch_backward_passes()
+        run_last(cast(Node, tensors[0].grad_fn))
         use.deferred = True
     return cast(tuple[Tensor, ...], _Deposit.apply(use, *tensors))
 

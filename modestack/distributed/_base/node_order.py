@@ -13,12 +13,8 @@ every rank while one thread numbers the nodes and one thread runs them. Two thin
 
 The nodes that hand on summed gradients run after all others, so that one message serves many
 parameters. They keep their order among themselves, since a parameter's hook may send messages too.
-
-Backward may be called outside `on_mesh`, where no mode sees it, so this wraps torch's entry to the
-engine. Passes that involve no DTensor are left as they are.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,42 +23,36 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
-from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import skip_own_frame
 from modestack._torch.trees import leaves
+from modestack.distributed._base.origin import Mark, new_mark
 
 _high_numbers = itertools.count(2**62)
 
-_COLLECT = "_CollectBackward"
-# A graph with DTensors in it has one of these, unless its leaves are DTensors.
-_DISTRIBUTED = {_COLLECT, "_FromLocalBackward", "_FromTorchTensorBackward"}
+_RUNS_LAST = "modestack: runs last"
 
 
-@functools.cache
-def keep_ranks_in_order() -> None:
-    """From the first call on, for every thread."""
-    autograd.wrap_engine(_run_in_order)
+def run_last(node: Node) -> None:
+    autograd.metadata_of(node).update({_RUNS_LAST: True, Mark: new_mark()})
 
 
 @skip_own_frame
-def _run_in_order(
-    run: Callable[[], Any], roots: Any, grads: Any, create_graph: bool, inputs: object
+def run_in_order(
+    run: Callable[[], Any], nodes: set[Node], create_graph: bool, inputs: object
 ) -> Any:
-    nodes = _behind([*roots, *grads])
-    if not any(map(_is_distributed, nodes)):
-        return run()
+    """`run` is a backward pass over `nodes`."""
     # `backward` adds to the `.grad` of these, which may have a graph from an earlier pass.
     targets = leaves([inputs, *map(autograd.variable_of, nodes)]) if create_graph else []
-    earlier = nodes | _behind(_grads_of(targets))
+    earlier = nodes | nodes_behind(_grads_of(targets))
     one_thread = torch.accelerator.current_accelerator() and autograd.spans_devices(nodes)
     threads = torch.autograd.is_multithreading_enabled() and not one_thread
     with torch.autograd.set_multithreading_enabled(threads), _collecting_last(nodes):
         results = run()
     if create_graph:
-        made = _behind([*leaves(results), *_grads_of(targets)]) - earlier
+        made = nodes_behind([*leaves(results), *_grads_of(targets)]) - earlier
         for node in sorted(made, key=autograd.node_number):
             if autograd.variable_of(node) is None:  # Accumulation has the highest number already.
                 autograd.set_node_number(node, next(_high_numbers))
@@ -72,7 +62,8 @@ def _run_in_order(
 @contextmanager
 def _collecting_last(nodes: set[Node]) -> Iterator[None]:
     """Gives the lowest numbers to the nodes that hand on sums, for one pass."""
-    last = sorted((node for node in nodes if node.name() == _COLLECT), key=autograd.node_number)
+    last = [node for node in nodes if _RUNS_LAST in autograd.metadata_of(node)]
+    last.sort(key=autograd.node_number)
     numbers = {
         node: autograd.node_number(node)
         for node in (nodes if last else ())
@@ -91,7 +82,7 @@ def _collecting_last(nodes: set[Node]) -> Iterator[None]:
 
 
 @without_torch_function
-def _behind(outputs: Iterable[Tensor | GradientEdge | None]) -> set[Node]:
+def nodes_behind(outputs: Iterable[Tensor | GradientEdge | None]) -> set[Node]:
     pending = [
         o.node if isinstance(o, GradientEdge) else getattr(o, "grad_fn", None) for o in outputs
     ]
@@ -106,7 +97,3 @@ def _behind(outputs: Iterable[Tensor | GradientEdge | None]) -> set[Node]:
 @without_torch_function
 def _grads_of(tensors: list[Tensor]) -> list[Tensor | None]:
     return [tensor.grad for tensor in tensors if tensor.is_leaf or tensor.retains_grad]
-
-
-def _is_distributed(node: Node) -> bool:
-    return node.name() in _DISTRIBUTED or isinstance(autograd.variable_of(node), DTensor)

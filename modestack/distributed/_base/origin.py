@@ -4,11 +4,14 @@ In forward that is the call that is running on this thread. Backward may run on 
 long after, so each call leaves its origin on the autograd nodes that it made.
 """
 
+import itertools
 import threading
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
+from weakref import WeakSet
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from modestack._callsite import users_line
 from modestack._torch import autograd
@@ -58,9 +61,36 @@ def for_backward(origin: Origin) -> Origin:
     return origin._replace(site=origin.site or users_line(), backward=True)
 
 
+def operator_name(func: object) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def label(nodes: Iterable[Node], origin: Origin) -> None:
+    """Leaves `origin` on `nodes`, and marks them as a part of a sharded graph."""
+    mark = new_mark()
+    for node in nodes:
+        autograd.metadata_of(node).update({Origin: origin, Mark: mark})
+
+
+def is_labelled(node: Node) -> bool:
+    return Origin in autograd.metadata_of(node)
+
+
 def label_nodes(results: Iterable[Tensor], first_node: int, origin: Origin) -> None:
-    """Leaves `origin` on the nodes behind `results` that were made since number `first_node`."""
+    """Labels the nodes behind `results` that were made since number `first_node`, and have none."""
     if nodes := autograd.nodes_since(results, first_node):
-        origin = for_backward(origin)
-        for node in nodes:
-            autograd.metadata_of(node).setdefault(Origin, origin)
+        label(itertools.filterfalse(is_labelled, nodes), for_backward(origin))
+
+
+class Mark:
+    """Held by nodes that are still to run. While there is none, no graph needs to be looked at."""
+
+    __slots__ = ("__weakref__",)
+
+
+marks: WeakSet[Mark] = WeakSet()
+
+
+def new_mark() -> Mark:
+    marks.add(mark := Mark())
+    return mark

@@ -1,19 +1,21 @@
 """The fallback in backward, which passes no function mode and may run after the block has ended.
 
 Each autograd node made under a `FallbackMode` gets a hook that pushes another. Autograd resets the
-thread's modes after every node, even one that raises, so nothing has to pop it.
+thread's modes after every node, even one that raises, so nothing has to pop it. The node of a
+user's `autograd.Function` has `on_mesh` itself on as well.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+import modestack as ms
 from modestack._torch import autograd
 from modestack._torch.trees import leaves
 from modestack.distributed._base.layout import (
@@ -23,7 +25,7 @@ from modestack.distributed._base.layout import (
     from_local,
     to_local,
 )
-from modestack.distributed._base.origin import Origin, Strict, current_origin, for_backward
+from modestack.distributed._base.origin import Origin, Strict, current_origin, for_backward, label
 from modestack.distributed._fallback.dispatch_mode import (
     FallbackMode,
     current_fallback,
@@ -61,39 +63,58 @@ class BackwardHooks:
         """
         if nodes := autograd.nodes_since(tensors, first_node):
             origin = for_backward(current_origin() or Origin("view", strict=self.strict))
-            origin = origin._replace(may_gather=True) if whole else origin
+            label(nodes, origin._replace(may_gather=True) if whole else origin)
             for node in nodes:
-                autograd.metadata_of(node)[Origin] = origin
                 note_source(node)
                 # Our own functions work on local tensors, and need no fallback.
                 if not _written_in(node).startswith("modestack."):
-                    self._hook(node)
+                    self.hook(node)
 
-    def hook_operands(self, tensors: Sequence[Tensor]) -> None:
+    def hook_operands(self, tensors: Sequence[Tensor], block: ms.Mode) -> None:
         """Hooks the nodes that are made where no mode can see it."""
+        if not torch.is_grad_enabled():
+            if autograd.in_function_forward():  # One `Function` may be given what another returned.
+                self.hook_functions([t for t in tensors if not autograd.is_view(t)], block)
+            return
         # A view whose base has been written gets a new node when asked, by being taken again.
-        if views := list(filter(autograd.is_view, tensors)):
+        if any(map(autograd.is_view, tensors)):
             with only_fallback(FallbackMode(self.mesh)):
-                self.hook_nodes(views, autograd.next_node_number())
-        self.hook_functions(tensors)
+                self.hook_nodes(filter(autograd.is_view, tensors), autograd.next_node_number())
+        self.hook_functions(tensors, block)
 
-    def hook_functions(self, tensors: Iterable[Tensor]) -> None:
+    def hook_functions(self, tensors: Iterable[Tensor], block: ms.Mode) -> None:
         """Hooks the nodes of users' `autograd.Function`s, whose `apply` reaches no mode."""
         for tensor in tensors:
             try:
-                node: Any = tensor.grad_fn
+                node = tensor.grad_fn
             except RuntimeError:  # It is a view, made without grad mode and written since.
                 continue
-            module = _written_in(node)
-            is_users = module and not module.startswith(("torch.", "modestack."))
-            # The same result may be passed to many calls, and its node is hooked once.
-            if is_users and BackwardHooks not in node.metadata:
-                node.metadata[BackwardHooks] = True
-                name = node.name().removesuffix("Backward")
-                node.metadata[Origin] = Origin(name, strict=self.strict, backward=True)
-                self._hook(node)
+            if isinstance(node, BackwardCFunction) and is_unhooked_function(node):
+                self.hook_function(node, block)
 
-    def _hook(self, node: Node) -> None:
+    def hook_function(self, node: Node, block: ms.Mode) -> None:
+        """Its backward is the user's Python, and needs the handlers as much as forward does."""
+        name = node.name().removesuffix("Backward")
+        autograd.metadata_of(node)[BackwardHooks] = True
+        label([node], Origin(name, strict=self.strict, backward=True))
+
+        # `Mode`'s own methods leave out the block's default device, which backward never had.
+        def enter(_: Grads) -> None:
+            ms.Mode.__enter__(block)
+
+        def leave(*_: Grads) -> None:
+            ms.Mode.__exit__(block, None, None, None)
+
+        node.register_prehook(enter)
+        node.register_hook(leave)
+        self.hook(node)
+
+    def place_leaves_gradients(self, node: Node) -> None:
+        """For a node that needs no fallback."""
+        variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
+        node.register_hook(partial(_settled, variables, ()))
+
+    def hook(self, node: Node) -> None:
         variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
         node.register_prehook(self._before)
         node.register_hook(partial(self._after, variables, not _written_in(node)))
@@ -106,18 +127,32 @@ class BackwardHooks:
             fallback := current_fallback(), _NodeFallbackMode
         ):
             self.hook_nodes(leaves(grads), fallback.first_node)  # A double backward will run these.
-        like = leaves(incoming, DTensor) if is_formula else []
+        return _settled(variables, leaves(incoming, DTensor) if is_formula else (), grads)
 
-        def settle(grad: Tensor, variable: Tensor | None) -> Tensor:
-            if variable is not None:
-                return _placed_like(grad, variable)
-            # A formula that starts from a factory, such as zeros, gives a regular tensor.
-            if like and type(grad) is Tensor and grad.layout == torch.strided:
-                return as_replicated(grad, Layout.of(like[0]).mesh)
-            return grad
 
-        pairs = zip(grads, variables, strict=True)
-        return tuple(None if grad is None else settle(grad, variable) for grad, variable in pairs)
+def is_unhooked_function(node: Node) -> bool:
+    """The same result may be passed to many calls, and its node is hooked once."""
+    module = _written_in(node)
+    is_users = bool(module) and not module.startswith(("torch.", "modestack."))
+    return is_users and BackwardHooks not in autograd.metadata_of(node)
+
+
+def in_users_backward() -> bool:
+    node = autograd.current_node()
+    return node is not None and BackwardHooks in autograd.metadata_of(node)
+
+
+def _settled(variables: Grads, like: Sequence[DTensor], grads: Grads, *_: Grads) -> Grads:
+    def settle(grad: Tensor, variable: Tensor | None) -> Tensor:
+        if variable is not None:
+            return _placed_like(grad, variable)
+        # A formula that starts from a factory, such as zeros, gives a regular tensor.
+        if like and type(grad) is Tensor and grad.layout == torch.strided:
+            return as_replicated(grad, Layout.of(like[0]).mesh)
+        return grad
+
+    pairs = zip(grads, variables, strict=True)
+    return tuple(None if grad is None else settle(grad, variable) for grad, variable in pairs)
 
 
 def _written_in(node: Node | None) -> str:

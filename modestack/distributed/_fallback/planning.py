@@ -157,7 +157,8 @@ def _by_dtensor(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh, specs: list[Spec]
 ) -> Plan:
     args, kwargs = replaced(
-        (args, kwargs), lambda t: t if isinstance(t, DTensor) else dtensor.wrap(t, spec_on(mesh, t))
+        (args, kwargs),
+        lambda t: t if isinstance(t, DTensor) else dtensor.wrap(t.detach(), spec_on(mesh, t)),
     )
     args, kwargs = _with_positive_dims(op, args, kwargs, len(specs[0].shape))
     outputs, wanted_args, other_op = asking_torch(ask_dtensor, op.op, args, kwargs)

@@ -1,4 +1,7 @@
-"""A short cut for the commonest calls, in the one case where DTensor needs no help."""
+"""A short cut for the commonest calls, in the one case where DTensor needs no help.
+
+On an accelerator the time of such a call is all Python's, so this is written for few steps.
+"""
 
 from functools import partial
 from typing import Any
@@ -6,56 +9,71 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import modestack as ms
 from modestack._torch import dtensor
 from modestack._torch.autograd import is_view
-from modestack._torch.disable import without_torch_function
-from modestack._torch.sharding_prop import dtype_of
-from modestack._torch.trees import leaves
+from modestack._torch.disable import no_torch_function
+from modestack._torch.dispatch_modes import dispatch_depth
 from modestack.distributed._base.layout import from_local, to_local
+from modestack.distributed._fallback.backward import BackwardHooks, in_fallback
 from modestack.distributed._fallback.gathered_views import has_gathered_copy
-from modestack.distributed._fallback.plan import is_simple
 from modestack.distributed._fallback.redistribute import layout_of
 
 # Every release has pointwise rules for these, for their backward and for their double backward.
-_FUNCTIONS = {
+POINTWISE = {
     *(F.relu, F.gelu, torch.relu, torch.sigmoid, torch.tanh, torch.add, torch.mul),
     *(Tensor.relu, Tensor.sigmoid, Tensor.tanh, Tensor.square, Tensor.neg),
     *(Tensor.add, Tensor.add_, Tensor.sub, Tensor.mul),
 }
+# DTensor's cache of result dtypes overlooks the types of scalars, so complex is not among these.
+_SCALARS = {int, float, bool, str}
 
 
-def needs_no_fallback(call: ms.Call) -> bool:
-    """Whether the operands are placed alike, and nothing else hangs on the call."""
-    if call.func not in _FUNCTIONS or "out" in call.kwargs:
-        return False
-    tensors: list[Any] = leaves((call.args, call.kwargs))
-    if not all(type(tensor) is DTensor for tensor in tensors):
-        return False
-    # DTensor's cache of result dtypes overlooks the types of scalars.
-    if not dtype_of(dtensor.spec_of(tensors[0])).is_floating_point or leaves(call.args, complex):
-        return False
-    first, *others = map(dtensor.spec_of, tensors)
-    if not is_simple(first) or any(spec != first for spec in others):
-        return False
-    writes = call.func is Tensor.add_ or call.kwargs.get("inplace")
-    if writes and (is_view(tensors[0]) or has_gathered_copy(tensors[0])):
-        return False
-    # A leaf's gradient has to end up placed as the leaf is.
-    return not any(tensor.requires_grad and tensor.is_leaf for tensor in tensors)
-
-
-@without_torch_function
-def taking_regular_gradients(result: DTensor) -> DTensor:
-    """DTensor's own backward refuses the regular gradient of `result.backward(gradient)`."""
-    if torch.is_grad_enabled() and (node := result.grad_fn) is not None:
-        node.register_prehook(partial(_distribute, dtensor.spec_of(result)))
+def run_pointwise(call: ms.Call, hooks: BackwardHooks, block: ms.Mode) -> Any:
+    """NotImplemented unless the operands are placed alike, and nothing else hangs on the call."""
+    tensors, kwargs = [], call.kwargs
+    for value in (*call.args, *kwargs.values()) if kwargs else call.args:
+        if type(value) is DTensor:
+            tensors.append(value)
+        elif type(value) not in _SCALARS:
+            return NotImplemented
+    if not tensors or "out" in kwargs or (dispatch_depth() and in_fallback()):
+        return NotImplemented
+    first = tensors[0]
+    spec = dtensor.spec_of(first)
+    for placement in spec.placements:
+        if type(placement) is not Shard and type(placement) is not Replicate:
+            return NotImplemented
+    for tensor in tensors:
+        if tensor is not first and (other := dtensor.spec_of(tensor)) is not spec and other != spec:
+            return NotImplemented
+    with no_torch_function():  # Each attribute that is read would visit the device's mode.
+        writes = call.func is Tensor.add_ or ("inplace" in kwargs and kwargs["inplace"])
+        if not first.dtype.is_floating_point:
+            return NotImplemented
+        if writes and (is_view(first) or has_gathered_copy(first)):
+            return NotImplemented
+        learning = has_leaf = False
+        for tensor in tensors:
+            if tensor.requires_grad:
+                learning, has_leaf = True, has_leaf or tensor.is_leaf
+        # A write to its base can give a view a gradient.
+        if learning or any(map(is_view, tensors)):
+            hooks.hook_operands(tensors, block)
+    result = call.proceed()
+    if learning and torch.is_grad_enabled():
+        with no_torch_function():
+            node = result.grad_fn
+        node.register_prehook(partial(_distribute, spec))
+        if has_leaf:
+            hooks.place_leaves_gradients(node)
     return result
 
 
 def _distribute(spec: dtensor.Spec, grads: tuple[Tensor | None, ...]) -> tuple[DTensor] | None:
+    """DTensor's own backward refuses the regular gradient of `result.backward(gradient)`."""
     if grads[0] is None or isinstance(grads[0], DTensor):
         return None
     layout = layout_of(spec)

@@ -17,6 +17,7 @@ from torch.distributed.tensor import Placement
 
 from modestack._torch.dynamo import is_higher_order
 from modestack._torch.operators import Operator, operators_named
+from modestack.distributed._base.checkpoints import warn_of_redraw
 from modestack.distributed._base.rank_checks import digest, largest
 
 # Python functions that draw, and have no operator of the same name to say so.
@@ -77,6 +78,7 @@ def common_stream(
         yield
         return
 
+    warn_of_redraw()
     # Replicas share `high` and their place among the shards, so they draw alike.
     reseed(_mixed(high, 0, *(mesh.get_local_rank(dim) for dim in sharded)))
     try:

@@ -1,6 +1,8 @@
 """Messages pair up in backward, whichever threads make and run autograd's nodes."""
 
 import copy
+import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,3 +130,23 @@ def test_parameters_hooks_run_in_one_processs_order_though_a_shard_is_empty(ms_m
     with on_mesh(ms_mesh):
         model(shard(x, -1)).square().sum().backward()
     assert order[10:] == order[:10]
+
+
+def test_only_a_process_with_a_sharded_graph_still_to_run_walks_other_graphs(ms_mesh):
+    def walks():
+        """Whether Python code looks at the nodes of a graph that has no DTensor."""
+        x = torch.ones(2, requires_grad=True)
+        loss, called = x.sin().sum(), []
+        sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+        try:
+            loss.backward()
+        finally:
+            sys.setprofile(None)
+        return "nodes_behind" in called
+
+    gc.collect()  # Earlier tests in this process may have left graphs.
+    with on_mesh(ms_mesh):
+        loss = blocks()(shard(randn(2, 2, 5, 12), -1)).sum()
+    assert walks()
+    loss.backward()
+    assert not walks()

@@ -1,0 +1,47 @@
+"""Nodes of a sharded graph that `on_mesh` never saw made, and that DTensor alone gets wrong."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.distributed.tensor import DTensor
+
+from modestack._callsite import users_line
+from modestack._torch import autograd, dtensor
+from modestack._torch.trees import leaves
+from modestack.distributed._base.origin import Origin, is_labelled, label
+from modestack.distributed._base.warn_at import warn_at
+from modestack.distributed._fallback.dispatch_mode import FallbackMode, replace_fallback
+from modestack.distributed._fallback.plan_costs import is_spread
+
+Grads = Sequence[Tensor | None]
+
+
+def hook_late_nodes(nodes: set[Node]) -> None:
+    for node in nodes:
+        if autograd.takes_a_mean(node) and not is_labelled(node):
+            _hook_loss(node)
+
+
+def _hook_loss(node: Node) -> None:
+    """DTensor runs such a formula on each part, so that it divides by the part's size."""
+    name = node.name().partition("Backward")[0]
+    if name.startswith("NllLoss"):  # DTensor has a rule for this one, and `loss_parallel` its own.
+        return
+    site = users_line()
+    label([node], Origin(name, site=site, backward=True, may_gather=True))
+
+    def before(grads: Grads) -> None:
+        if distributed := leaves(grads, DTensor):
+            replace_fallback(FallbackMode(dtensor.spec_of(distributed[0]).mesh))
+
+    def after(grads: Grads, _: Grads) -> None:
+        if any(is_spread(dtensor.spec_of(grad)) for grad in leaves(grads, DTensor)):
+            message = (
+                f"{name} was given a sharded tensor outside on_mesh, so its value may be that of "
+                "one rank's part. Its gradient is right. Compute the loss inside the on_mesh block."
+            )
+            warn_at(site, message, UserWarning)
+
+    node.register_prehook(before)
+    node.register_hook(after)
