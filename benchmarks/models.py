@@ -160,7 +160,7 @@ class Shares(NamedTuple):
     gathers: list[str]
 
 
-def shares(mesh, build, size):
+def shares(mesh, build, size, strict=False):
     """Raises unless the loss and the gradients are those of one process."""
     torch.manual_seed(0)
     with ms.device(mesh.device_type):
@@ -174,7 +174,7 @@ def shares(mesh, build, size):
         )
 
     def sharded():
-        with ms.distributed.on_mesh(mesh):
+        with ms.distributed.on_mesh(mesh, strict=strict):
             return loss(ms.distributed.shard)
 
     one, expected = run(lambda: loss(lambda tensor, dim: tensor.clone()))

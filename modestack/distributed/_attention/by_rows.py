@@ -10,12 +10,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import sdpa_kernel
 from typing_extensions import override
 
@@ -24,6 +23,7 @@ from modestack._torch.autograd import Function
 from modestack.distributed._attention.kernel import Options, attend, drawing_from, generator_state
 from modestack.distributed._attention.parts import COLUMNS, ROWS, size_of
 from modestack.distributed._base.layout import Layout
+from modestack.distributed._base.recompute import recording
 from modestack.distributed._base.transfer import Transfer, move
 
 # A mask becomes floats in the kernel, so queries with one go in a few tiles. Below the first number
@@ -141,18 +141,6 @@ def _as_leaves(tensors: Sequence[Tensor | None], learned: Sequence[bool]) -> lis
     return [t if t is None else t.detach().requires_grad_(needed) for t, needed in pairs]
 
 
-@contextmanager
-def _recording(device: torch.device) -> Iterator[None]:
-    """For a graph that is dropped at once, and so is no business of a checkpoint around us."""
-    with ExitStack() as stack:
-        if not torch.is_grad_enabled():
-            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
-        if device.type != "meta":  # The operands have been cast already.
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.enable_grad())
-        yield
-
-
 class _Attend(Function):
     @staticmethod
     @override
@@ -176,7 +164,7 @@ class _Attend(Function):
             for tile in plan.tiles:
                 # The choice of kernel depends on which operands need a gradient.
                 tensors = plan.operands(tile, options, (q, k, v, m))
-                with _recording(query.device):
+                with recording(query.device):
                     leaves = _as_leaves(tensors, ctx.needs_input_grad[:4])
                     result = _attend_tile(tile, options, leaves).detach()
                 plan.rows_of(o, tile).copy_(result)
@@ -212,7 +200,7 @@ def _add_gradients(
     for tile in plan.tiles:
         tensors = plan.operands(tile, options, whole)
         tensors = tensors if recorded else _as_leaves(tensors, learned)
-        with _recording(query.device):
+        with recording(query.device):
             out = _attend_tile(tile, options, tensors)
         wanted = list(itertools.compress(tensors, learned))
         terms = torch.autograd.grad(out, wanted, plan.rows_of(grad, tile), create_graph=recorded)

@@ -46,8 +46,8 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     if halo_conv is None or _has_subclass(weight, bias):
         return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
     # Only the last sharded dim is convolved without a window. Any before it get theirs first.
-    others = stencil.cuts[:-1]
-    return stencil.crop(halo_conv.convolve(stencil.window(local, others), weight, bias), others)
+    out = halo_conv.convolve(stencil.window(local, stencil.cuts[:-1]), weight, bias)
+    return stencil.crop(out, halo_conv.uncropped)
 
 
 @without_torch_function
@@ -91,9 +91,10 @@ def _plan(
         return None
     # With an even kernel, "same" pads one side more, which `torch.convolution` cannot express.
     lopsided = named == "same" and any(extent % 2 == 0 for extent in extents)
-    if transposed or lopsided or channels == 0:
+    if lopsided or channels == 0:
         return stencil, None
-    geometry = Geometry(stride, padding, dilation, False, [0] * count, call["groups"])
+    extra = per_dim(call["output_padding"] if transposed else 0, count)
+    geometry = Geometry(stride, padding, dilation, transposed, extra, call["groups"])
     return stencil, HaloConvolution.plan(stencil, fields, geometry)
 
 

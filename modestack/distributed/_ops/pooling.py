@@ -12,7 +12,10 @@ import modestack as ms
 from modestack.distributed._base.layout import Layout, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._spatial.geometry import per_dim, planned, result_shape
+from modestack.distributed._spatial.recomputed import run_twice
 from modestack.distributed._spatial.stencil import Stencil, sliding
+
+_SAVING_INPUT = {getattr(F, f"{kind}_pool{n}d") for kind in ("max", "avg") for n in (1, 2, 3)}
 
 
 class Pooling(MeshMode):
@@ -34,7 +37,12 @@ def _pool(call: ms.Call, count: int) -> Any:
     layout = Layout.of(x).simple
     if (stencil := planned(_plan, call, layout, [x], count)) is None:
         return NotImplemented
-    window = stencil.window(to_local(x, layout), stencil.cuts)
+    local = to_local(x, layout)
+    if call.func in _SAVING_INPUT and not call.get("return_indices"):
+        func, args = call.func, call.args[1:]
+        kwargs = {name: value for name, value in call.kwargs.items() if value is not x}
+        return run_twice(stencil, lambda window: func(window, *args, **kwargs), local)
+    window = stencil.window(local, stencil.cuts)
     out = call.proceed(input=window)
     if isinstance(out, Tensor):
         return stencil.crop(out, stencil.cuts)
@@ -48,18 +56,11 @@ def _plan(call: ms.Call, layout: Layout, count: int) -> Stencil | None:
     kernel = per_dim(call["kernel_size"], count)
     stride = per_dim(call["stride"] or kernel, count)
     padding, dilation = (
-        per_dim(_optional(call, name, default), count)
+        per_dim(call.get(name, default), count)
         for name, default in [("padding", 0), ("dilation", 1)]
     )
     fields = [sliding(*along) for along in zip(kernel, stride, padding, dilation, strict=True)]
     return Stencil.after_dry_run(call, layout, shape, fields)
-
-
-def _optional(call: ms.Call, name: str, default: int) -> Any:
-    try:
-        return call[name]
-    except KeyError:
-        return default
 
 
 def _in_whole(indices: Tensor, window: Tensor, stencil: Stencil) -> Tensor:

@@ -57,12 +57,18 @@ class HaloConvolution:
     ) -> None:
         self.exchange, self.dim = exchange, exchange.dim
         self.outputs = stencil.result.spans[self.dim]
-        self.window = field.reads(self.outputs)
         self.padded = geometry
+        self.edges: list[_Edge] | None = None
+        if geometry.transposed:  # Its padding crops the result, and the stencil crops the rest.
+            self.window, self.unpadded = stencil.cuts[-1].window, geometry
+            self.uncropped = stencil.cuts
+            return
+        self.window, self.uncropped = field.reads(self.outputs), stencil.cuts[:-1]
         padding = [0 if dim == self.dim else p for dim, p in enumerate(geometry.padding, 2)]
         self.unpadded = geometry._replace(padding=padding)
         large = math.prod(stencil.layout.local_shape) >= _IN_PLACE_FROM
-        self.edges = self._edges(field) if large and self._is_aligned(field) else None
+        if large and self._is_aligned(field):
+            self.edges = self._edges(field)
 
     @staticmethod
     def plan(
@@ -131,7 +137,7 @@ class _Convolve(Function):
         def gradients(grad: Tensor, x: Tensor, geometry: Geometry, for_bias: bool) -> list[Any]:
             wanted = [for_input, for_weight, for_bias]
             grads = torch.ops.aten.convolution_backward.default(
-                grad, x, weight, weight.shape[:1], *geometry, wanted
+                grad, x, weight, grad.shape[1:2], *geometry, wanted
             )
             return [grad if keep else None for grad, keep in zip(grads, wanted, strict=True)]
 

@@ -7,12 +7,14 @@ table of the inputs behind each output, and each rank fetches and picks those be
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
+from modestack._torch.autograd import Function
 from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._spatial.geometry import order_of
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch
@@ -66,12 +68,11 @@ class Resampling:
     def combine(self, x: DTensor) -> DTensor:
         """Each output is the weighted sum of its taps."""
         local = self._window(x)
-        for dim, (index, weight), _, _ in self.steps:
-            picked = _pick(local, dim, index)
-            if weight is None:
-                local = picked.squeeze(dim)
-            else:  # A tap with no weight is padding, and must not turn an infinity into NaN.
-                local = (picked.where(weight != 0, 0) * weight).sum(dim)
+        for step in self.steps:
+            if step.taps.weight is None:
+                local = _pick(local, step.dim, step.taps.sources).squeeze(step.dim)
+            else:
+                local = _Weigh.apply(local, step, False)
         return from_local(local.to(self.dtype), self.result)
 
     def greatest(self, x: DTensor) -> tuple[DTensor, DTensor]:
@@ -83,9 +84,9 @@ class Resampling:
         positions = torch.zeros((), dtype=torch.int64, device=local.device).expand(local.shape)
         for dim, (index, _), window, _ in self.steps:
             local, winner = _pick(local, dim, index).max(dim)
-            along = (index + window.start).view(*index.shape, *[1] * (local.ndim - dim - 1))
-            positions = _pick(positions, dim, index) + along * step
-            positions = positions.gather(dim, winner.unsqueeze(dim)).squeeze(dim)
+            outputs = torch.arange(index.shape[1], device=local.device)
+            source = index[winner, outputs.view(-1, *[1] * (local.ndim - dim - 1))]
+            positions = positions.gather(dim, source) + (source + window.start) * step
             step *= self.layout.shape[dim]
         return from_local(local.to(self.dtype), self.result), from_local(positions, self.result)
 
@@ -95,6 +96,42 @@ class Resampling:
             if exchange is not None:
                 local = fetch(local, exchange, window)
         return local
+
+
+class _Weigh(Function):
+    """The weighted sums of one step, or with `back` their transpose.
+
+    All the taps at once would be several times the size of the tensor, so they go in turns.
+    """
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, tensor: Tensor, step: _Step, back: bool) -> Tensor:
+        ctx.step, ctx.back = step, back
+        dim, (sources, weights), window, _ = step
+        assert weights is not None
+        shape = list(tensor.shape)
+        shape[dim] = len(window) if back else sources.shape[1]
+        out = tensor.new_zeros(shape, dtype=torch.promote_types(tensor.dtype, weights.dtype))
+        at_once = max(len(window) // max(4 * sources.shape[1], 1), 1)
+        for index, weight in zip(sources.split(at_once), weights.split(at_once), strict=True):
+            if back:
+                terms = tensor.unsqueeze(dim) * weight
+            else:
+                terms = _pick(tensor, dim, index).to(out.dtype).mul_(weight)
+            # A tap with no weight is padding, and must not turn an infinity into NaN.
+            terms.masked_fill_(weight == 0, 0)
+            if back:
+                out.index_add_(dim, index.flatten(), terms.flatten(dim, dim + 1))
+            else:
+                out.add_(terms.sum(dim) if len(index) > 1 else terms.squeeze(dim))
+            del terms
+        return out
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Weigh.apply(grad, ctx.step, not ctx.back), None, None
 
 
 def _pick(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
