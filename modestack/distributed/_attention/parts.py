@@ -4,6 +4,7 @@ Dims count from the end here, as broadcasting does.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Parameter
 
+from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.grad_sync import replicated
 from modestack.distributed._base.layout import Layout, memory_order, to_local
 from modestack.distributed._base.regions import between
@@ -80,6 +82,12 @@ def part(tensor: Tensor, target: Layout, work: Layout, dtype: torch.dtype) -> Te
     sharing = [i for i, (dim, own) in enumerate(pairs) if dim is not None and own is None]
     groups = tuple(mesh.get_group(i) for i in sharing if mesh.size(i) > 1)
     return replicated(groups, local)[0]  # type: ignore[no-any-return]
+
+
+def mask_part(mask: Tensor, target: Layout, work: Layout, dtype: torch.dtype) -> Tensor:
+    """`part`. A mask of the keys alone is one number for each, and no activation."""
+    with allowing_gathers() if size_of(target.shape, ROWS) == 1 else nullcontext():
+        return part(mask, target, work, dtype)
 
 
 def moved(local: Tensor, source: Layout, target: Layout) -> Tensor:

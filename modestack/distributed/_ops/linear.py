@@ -18,6 +18,7 @@ from modestack.distributed._attention.parts import (
     division_of,
     following,
     layouts_of,
+    mask_part,
     part,
 )
 from modestack.distributed._attention.ring_product import ring_product
@@ -97,8 +98,8 @@ def _batched(
         layouts[1], [along if x else d for x, d in zip(ring, leading, strict=True)]
     )
     a, b, *c = (
-        part(tensor, target, result, _product_dtype(tensor))
-        for tensor, target in zip(operands, targets, strict=True)
+        take(tensor, target, result, _product_dtype(tensor))
+        for take, tensor, target in zip((part, part, mask_part), operands, targets, strict=False)
     )
     if not any(ring):
         out = torch.baddbmm(c[0], a, b, beta=beta, alpha=alpha) if c else a @ b
