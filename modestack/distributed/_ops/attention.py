@@ -17,19 +17,19 @@ from modestack._torch.attention import enabled_backends, version_of
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dispatch_modes import without_dispatch_modes
 from modestack.distributed._attention.kernel import Options, attend, drawing_from, generator_state
-from modestack.distributed._attention.parts import ROWS, layouts_of, moved, part
+from modestack.distributed._attention.parts import layouts_of, mask_part, moved, part
 from modestack.distributed._attention.plan import HEADS, Plan, plan_for, result_shape
-from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.layout import Layout, dense_stride, from_local
 from modestack.distributed._fallback.rng import common_stream
-from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
+from modestack.distributed._ops.flex_attention import FlexAttention
+from modestack.distributed._ops.mesh_mode import handles_shards
 from modestack.distributed._ops.operands import is_autocast, refuse
 from modestack.distributed._spatial.geometry import order_of
 
 _copies: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
 
-class Attention(MeshMode):
+class Attention(FlexAttention):
     @handles_shards(F.scaled_dot_product_attention)
     def attention(self, call: ms.Call) -> Any:
         options = Options(*(call[name] for name in Options._fields))
@@ -62,7 +62,7 @@ def _attention(operands: list[Tensor], options: Options) -> DTensor | Any | None
     mask = None
     if len(operands) > 3:
         casts = autocast and operands[3].is_floating_point()
-        mask = _mask_part(operands[3], plan, dtype if casts else operands[3].dtype)
+        mask = _own_mask(operands[3], plan, dtype if casts else operands[3].dtype)
     draws = common_stream(whole.mesh, plan.work.placements, q.device, None)
     with draws if options.dropout_p else nullcontext():
         out = (attend if plan.by_rows is None else plan.by_rows.attend)(q, k, v, mask, options)
@@ -108,11 +108,8 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if step else slice(1) for step in mask.stride())]
 
 
-def _mask_part(mask: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
-    target = plan.operands[3]
-    # A mask of the keys alone is one number for each, and no activation.
-    with allowing_gathers() if target.shape[ROWS] == 1 else nullcontext():
-        local = part(mask, target, plan.work, mask.dtype)
+def _own_mask(mask: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
+    local = mask_part(mask, plan.operands[3], plan.work, mask.dtype)
     is_slice = not isinstance(mask, DTensor) and local.shape != mask.shape
     if not is_slice or not torch.is_grad_enabled():
         return local.to(dtype)

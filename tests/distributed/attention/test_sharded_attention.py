@@ -72,6 +72,7 @@ def test_a_sharded_sequence_stays_sharded(ms_mesh, ranks, units):
 
 
 @on_2_3_and_4_ranks
+@pytest.mark.slow_on_sim
 def test_masks_of_every_shape_and_placement(ms_mesh, ranks):
     operands = qkv(ranks, ranks, 7, 5)
     for shape, dims in [
@@ -105,6 +106,7 @@ def test_grouped_heads(ms_mesh, ranks):
 
 
 @on_2_3_and_4_ranks
+@pytest.mark.slow_on_sim
 def test_operands_that_are_placed_differently_or_broadcast(ms_mesh, ranks):
     q, k, v = qkv(2, 2, 5, 7)
     for dims in [(2, REGULAR, None), (REGULAR, 2, 2), (0, 2, 1), (2, 1, 0), (3, 3, 3), (None,) * 3]:
@@ -178,8 +180,8 @@ def test_autocast_checkpoints_and_inference(ms_mesh, heads):
     assert_close(whole(out), causal(*operands))
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("heads", [2, 1, 3])
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("heads", [3, 1, 2])
 def test_the_result_lies_in_memory_as_in_one_process(ms_mesh, heads):
     x = randn(1, 6, heads, 8, dtype=torch.float32).transpose(1, 2)
     with on_mesh(ms_mesh, strict="all"):
@@ -201,6 +203,7 @@ def test_torchs_causal_biases(ms_mesh, bias):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )
+@pytest.mark.slow_on_sim
 def test_random_calls_on_a_grid_of_ranks(ms_mesh, seed):
     rng = random.Random(seed)
     for _ in range(12):
