@@ -1,5 +1,10 @@
-"""Three convolutions with ReLU, forward and backward, on two ranks of one thread each."""
+"""Sharded steps, forward and backward, on two ranks of one thread each.
 
+`python -m benchmarks.sharded --only norms --cpu-time` prints a part of the table, and counts only
+the time for which a rank computes, which is steadier on a busy machine.
+"""
+
+import functools
 import math
 import random
 import statistics
@@ -7,33 +12,46 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from benchmarks.ranks import on_ranks, synchronize
+from benchmarks.ranks import arguments, on_ranks, synchronize
 from benchmarks.traffic import Traffic
 
-LARGE, SMALL = (2, 32, 256, 256), (2, 32, 16, 32)
-PAIRS = 21
+LARGE, SMALL, VOLUME = (2, 32, 256, 256), (2, 32, 32, 16), (2, 8, 48, 48, 48)
+ROUNDS = 15
+LIMIT = "half the height, no messages"
 
 # The model's assumptions: an image, and a link.
 SIDE, LATENCY, BANDWIDTH = 4096, 10e-6, 10e9
 
 
-class Steps:
-    """The same step in one process, on half the width with no messages, and sharded."""
+def convolutions(shape, *norm):
+    """Four of them, each followed by `norm`, if there is one, and ReLU."""
+    kind = nn.Conv2d if len(shape) == 4 else nn.Conv3d
+    makers = [lambda width: kind(width, width, 3, padding=1), *norm, lambda width: nn.ReLU()]
+    return nn.Sequential(*(make(shape[1]) for _ in range(4) for make in makers))
 
-    def __init__(self, mesh, shape):
-        torch.manual_seed(0)
-        self.mesh = mesh
-        self.model = nn.Sequential(
-            *(layer for _ in range(3) for layer in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()))
-        ).to(mesh.device_type)
+
+class CausalAttention(nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+class Steps:
+    """The same step in one process, on half of dim 2 with no messages, and sharded along it."""
+
+    def __init__(self, mesh, clock, model, shape):
+        self.mesh, self.clock, self.model = mesh, clock, model.to(mesh.device_type)
         self.x = torch.randn(shape, device=mesh.device_type)
         with ms.distributed.on_mesh(mesh):
-            self.shard = ms.distributed.shard(self.x, -1)
+            self.shard = ms.distributed.shard(self.x, 2)
         self.half = self.shard.to_local()
+        if not list(model.parameters()):
+            for x in (self.x, self.shard):
+                x.requires_grad_()
 
     def one_process(self):
         self.model(self.x).sum().backward()
@@ -45,7 +63,7 @@ class Steps:
         """The limit, and messages of the same sizes and order: what the backend adds to it."""
 
         def swap(like):
-            edge, peer = like.new_empty(like.shape[:-1]), 1 - dist.get_rank()
+            edge, peer = like.new_empty(like[:, :, 0].shape), 1 - dist.get_rank()
             ops = [dist.P2POp(dist.irecv, edge.clone(), peer), dist.P2POp(dist.isend, edge, peer)]
             for work in dist.batch_isend_irecv(ops):
                 work.wait()
@@ -63,25 +81,29 @@ class Steps:
         dist.all_reduce(torch.cat([p.grad.flatten() for p in self.model.parameters()]))
 
     def sharded(self):
-        with ms.distributed.on_mesh(self.mesh, strict=True):
+        with ms.distributed.on_mesh(self.mesh, strict="all"):
             loss = self.model(self.shard).sum()
         loss.backward()
 
-    def times(self):
+    def times(self, *steps, rounds=ROUNDS):
         """For each step, the slower rank's seconds in each round. A round is in a random order."""
-        steps = [self.one_process, self.limit, self.messages, self.sharded]
-        seconds = torch.zeros(len(steps), 2 + PAIRS, dtype=torch.float64)
+        seconds = torch.zeros(len(steps), 2 + rounds, dtype=torch.float64)
         rng = random.Random(0)
-        for turn in range(2 + PAIRS):
+        for turn in range(2 + rounds):
             for i in rng.sample(range(len(steps)), len(steps)):
                 self.model.zero_grad()
+                self.x.grad = self.shard.grad = None
                 dist.barrier()
                 if steps[i] != self.one_process or dist.get_rank() == 0:
-                    started = time.perf_counter()
+                    started = self.clock()
                     steps[i]()
                     synchronize(self.mesh.device_type)
-                    seconds[i, turn] = time.perf_counter() - started
+                    seconds[i, turn] = self.clock() - started
         return self.largest(seconds)[:, 2:]
+
+    def over_limit(self):
+        limit, ours = self.times(self.limit, self.sharded)
+        return median(ours / limit)
 
     def largest(self, values):
         values = values.to(self.mesh.device_type)
@@ -113,16 +135,16 @@ def print_model(traffic, per_pixel, fixed):
     print(
         f"\nA model, not a measurement: the same layers on a 2×32×{SIDE}×{SIDE} input. It scales "
         f"the counted {traffic.messages['send']} halos of {traffic.bytes['send']:,} bytes in all "
-        f"to that height and to two neighbours, and keeps the {traffic.messages['allreduce']} "
+        f"to that width and to two neighbours, and keeps the {traffic.messages['allreduce']} "
         f"reductions of {traffic.bytes['allreduce']:,} bytes. Compute is as measured above, with "
-        f"two more columns a rank and {fixed * 1e3:.1f} ms a step of fixed cost. It assumes links "
+        f"two more rows a rank and {fixed * 1e3:.1f} ms a step of fixed cost. It assumes links "
         f"of {LATENCY * 1e6:.0f} µs and {BANDWIDTH / 1e9:.0f} GB/s, tree reductions and no overlap."
     )
-    print("\n| Ranks | Columns a rank | Halo MB sent a rank | Messages a rank | Speed-up |")
+    print("\n| Ranks | Rows a rank | Halo MB sent a rank | Messages a rank | Speed-up |")
     print("|---|---|---|---|---|")
     for ranks in (8, 32, 128, 512, 1024):
         hops = 2 * int(math.log2(ranks))
-        halo = 2 * traffic.bytes["send"] * SIDE / LARGE[2]
+        halo = 2 * traffic.bytes["send"] * SIDE / LARGE[3]
         messages = 2 * traffic.messages["send"] + hops * traffic.messages["allreduce"]
         network = messages * LATENCY + (halo + hops * traffic.bytes["allreduce"]) / BANDWIDTH
         step = per_pixel * SIDE * (SIDE / ranks + 2) + fixed + network
@@ -132,28 +154,73 @@ def print_model(traffic, per_pixel, fixed):
         )
 
 
-def run(mesh):
-    large, small = Steps(mesh, LARGE), Steps(mesh, SMALL)
-    one, limit, messages, ours = large.times()
-    small_one, small_limit, small_messages, small_ours = small.times()
-    kept = large.largest(torch.tensor(large.kept(large.sharded) / large.kept(large.one_process)))
+def show(work, against, ratio):
+    if dist.get_rank() == 0:
+        print(f"| {work} | {against} | {ratio:.2f} |", flush=True)
+
+
+def large_images(steps):
+    """Returns a step's traffic, and one process's seconds for each pixel."""
+    work = steps(convolutions(LARGE), LARGE)
+    one, limit, messages, ours = work.times(
+        work.one_process, work.limit, work.messages, work.sharded
+    )
+    kept = work.largest(torch.tensor(work.kept(work.sharded) / work.kept(work.one_process)))
+    show("Speed-up of four convolutions, 2×32×256×256", "one process", median(one / ours))
+    show("Bytes that a rank keeps for backward, the same", "one process", kept)
+    show("Time by hand, the same", LIMIT, median(messages / limit))
+    show("Time, the same", LIMIT, median(ours / limit))
     with Traffic() as traffic:
-        large.sharded()
+        work.sharded()
+    return traffic, median(one) / math.prod(LARGE[2:])
+
+
+def volumes(steps):
+    show("The same in 3D, 2×8×48×48×48", LIMIT, steps(convolutions(VOLUME), VOLUME).over_limit())
+
+
+def norms(steps):
+    for name, norm in [("Batch", nn.BatchNorm2d), ("Group", functools.partial(nn.GroupNorm, 8))]:
+        ratio = steps(convolutions(LARGE, norm), LARGE).over_limit()
+        show(f"The 2D stack with a {name}Norm after each convolution", LIMIT, ratio)
+
+
+def attention(steps):
+    for heads in (4, 1):
+        work = steps(CausalAttention(), (1, heads, 4096, 32))
+        one, ours = work.times(work.one_process, work.sharded)
+        title = f"Causal attention, 1×{heads}×4096×32"
+        show(title, "half of one process's time", median(2 * ours / one))
+
+
+def small_images(steps):
+    """Returns the seconds that a sharded step costs at any size."""
+    work = steps(convolutions(SMALL), SMALL)
+    one, limit, messages, ours = work.times(
+        work.one_process, work.limit, work.messages, work.sharded, rounds=7 * ROUNDS
+    )
+    show("Four convolutions, 2×32×32×16", "by hand", median(ours / messages))
+    show("The same", "one process", median(ours / one))
+    return median(ours - limit)
+
+
+PARTS = {part.__name__: part for part in (large_images, volumes, norms, attention, small_images)}
+
+
+def run(options, mesh):
+    torch.manual_seed(0)
+    clock = time.thread_time if options.cpu_time else time.perf_counter
+    steps = functools.partial(Steps, mesh, clock)
     if dist.get_rank() == 0:
         print("| Sharded on 2 ranks | Against | Ratio |\n|---|---|---|")
-        for work, against, ratio in [
-            ("Time, 2×32×256×256", "half the width, no messages", median(ours / limit)),
-            ("By hand, the same", "half the width, no messages", median(messages / limit)),
-            ("Speed-up, 2×32×256×256", "one process", median(one / ours)),
-            ("Bytes kept for backward by a rank, the same", "one process", kept),
-            ("Time, 2×32×16×32", "one process", median(small_ours / small_one)),
-            ("By hand, the same", "one process", median(small_messages / small_one)),
-        ]:
-            print(f"| {work} | {against} | {ratio:.2f} |")
-        if mesh.device_type == "cpu":  # Two ranks on one GPU say nothing of its speed alone.
-            per_pixel = median(one) / math.prod(LARGE[2:])
-            print_model(traffic, per_pixel, fixed=median(small_ours - small_limit))
+    results = {name: PARTS[name](steps) for name in options.only or PARTS}
+    # Two ranks on one GPU say nothing of its speed alone.
+    if dist.get_rank() == 0 and mesh.device_type == "cpu" and not options.only:
+        print_model(*results["large_images"], fixed=results["small_images"])
 
 
 if __name__ == "__main__":
-    on_ranks(2, run)
+    parser = arguments()
+    parser.add_argument("--only", nargs="+", choices=PARTS)
+    parser.add_argument("--cpu-time", action="store_true")
+    on_ranks(2, functools.partial(run, parser.parse_args()))
