@@ -7,8 +7,20 @@ import torch
 import torch.nn.functional as F
 
 from helpers.ranks import randn
+from modestack.distributed import shard
 
 _LARGEST = 600  # elements
+
+
+class Choices(random.Random):
+    """A program's choices, which are the same whether or not it is given a mesh."""
+
+    def __init__(self, seed, mesh=None):
+        super().__init__(seed)
+        self.mesh = mesh
+
+    def put(self, tensor, dims):
+        return tensor.clone() if self.mesh is None else shard(tensor, tuple(dims[: self.mesh.ndim]))
 
 
 def _dim(rng, x):
@@ -128,15 +140,113 @@ def scattered(rng, x):
     return x.slice_scatter(part, dim, at.start, at.stop, at.step)
 
 
-VIEWS = [indexed, indexed, split, reshaped, reshaped, permuted, made_contiguous, tiled]
+def diagonal(rng, x):
+    if x.ndim < 3:
+        return x
+    dims = rng.sample(range(x.ndim), 2)
+    return x.diagonal(rng.randint(1 - x.shape[dims[0]], x.shape[dims[1]] - 1), *dims)
+
+
+def _integers(rng, size, *shape, negative=False):
+    numbers = (randn(*shape, seed=rng.randrange(99)).abs() * 1000).long()
+    return _either_way(rng, numbers % (2 * size) - size if negative else numbers % size)
+
+
+def _either_way(rng, tensor):
+    """In a sharded run, `tensor` may be sharded too."""
+    dims = [rng.choice([None, *range(tensor.ndim)]) for _ in range(2)]
+    return rng.put(tensor, dims) if rng.random() < 0.5 else tensor
+
+
+def _arrays(rng, x):
+    dims, count = rng.sample(range(x.ndim), rng.randint(1, min(x.ndim, 2))), rng.randint(1, 7)
+    shapes = [(count,), (count,), (2, count), (2, 1), (1,)]
+    return tuple(
+        _integers(rng, size, *rng.choice(shapes), negative=True) if dim in dims else slice(None)
+        for dim, size in enumerate(x.shape)
+    )
+
+
+def looked_up(rng, x):
+    dim, count, choice = _dim(rng, x), rng.randint(1, 8), rng.random()
+    if choice < 0.4:
+        return x[_arrays(rng, x)]
+    if choice < 0.7:
+        return x.index_select(dim, _integers(rng, x.shape[dim], count))
+    return x.gather(dim, _integers(rng, x.shape[dim], *_resized(x, dim, count)))
+
+
+def _resized(x, dim, size):
+    return [size if d == dim % x.ndim else n for d, n in enumerate(x.shape)]
+
+
+def written_at(rng, x):
+    dim, count, choice = _dim(rng, x), rng.randint(1, 8), rng.randrange(6)
+    size, first = x.shape[dim], x.narrow(dim, 0, 1)
+    values = _either_way(rng, randn(*_resized(x, dim, count))) * first
+    if choice == 0:
+        return x.index_add(dim, _integers(rng, size, count), values, alpha=2)
+    if choice == 1:
+        return x.scatter_add(dim, _integers(rng, size, *values.shape), values)
+    if choice == 2:
+        return x.index_fill(dim, _integers(rng, size, count, negative=True), 0.5)
+    if choice == 3:
+        return x.index_copy(dim, _either_way(rng, randn(size).argsort()), x.sin())
+    if choice == 4:
+        return x.scatter(dim, _either_way(rng, randn(*x.shape).argsort(dim)), x.sin())
+    x, arrays = x.clone(), _arrays(rng, x)
+    x[arrays] = 0.25
+    return x
+
+
+def masked(rng, x):
+    start, stop = sorted(rng.sample(range(x.ndim + 1), 2))
+    mask = _either_way(rng, randn(*x.shape[start:stop], seed=rng.randrange(99)) > -0.5)
+    index, choice = (*[slice(None)] * start, mask), rng.randrange(5)
+    if choice == 0:
+        return x[index]
+    if choice == 1:
+        return x.masked_select(x > 0.1)
+    if choice == 2:
+        return x.masked_scatter(x > 0.1, x.cos())
+    y = x.clone()
+    y[index] = x[index].sin() if choice == 3 else 2.0
+    return y
+
+
+def scanned(rng, x):
+    dim = _dim(rng, x)
+    return rng.choice(
+        [
+            lambda: (x.sin() + 1.5).cumprod(dim),
+            lambda: x.logcumsumexp(dim),
+            lambda: x.logsumexp(dim, True),
+            lambda: (x + randn(*x.shape)).max(dim)[0],
+            lambda: x * x.round().argmin(dim, True),
+            lambda: x.tril(rng.randint(-2, 2)) if x.ndim > 1 else x,
+        ]
+    )()
+
+
+def patches(rng, x):
+    if x.ndim != 3:
+        return x
+    kernel, dilation, stride = ([rng.randint(1, most) for _ in range(2)] for most in (3, 2, 2))
+    options = kernel, dilation, (2, 2), stride
+    columns = F.unfold(x, *options)
+    return F.fold(columns.sin(), x.shape[1:], *options)
+
+
+VIEWS = [diagonal, indexed, indexed, split, reshaped, reshaped, permuted, made_contiguous, tiled]
 COPIES = [unfolded, joined, stacked, rolled, flipped, repeated, summed_up, padded, scattered]
+LOOKUPS = [looked_up, looked_up, written_at, written_at, masked, scanned, patches, permuted]
 
 
-def chain(seed, x, steps=4):
+def chain(rng, x, steps=4, operators=VIEWS + COPIES):
     """Applies operators one after another, and returns every result."""
-    rng, results = random.Random(seed), [x]
+    results = [x]
     while len(results) <= steps:
-        y = rng.choice(VIEWS + COPIES)(rng, results[-1])
+        y = rng.choice(operators)(rng, results[-1])
         if 1 < y.numel() <= _LARGEST and y.ndim <= 6:
             results.append(y)
         elif rng.random() < 0.3:
@@ -144,9 +254,13 @@ def chain(seed, x, steps=4):
     return results[1:]
 
 
-def writes(seed, x, steps=14, drops=True):
+def lookups(rng, x):
+    return chain(rng, x, 3, LOOKUPS)
+
+
+def writes(rng, x, steps=14):
     """Takes views, writes to them and drops some, `x` too. Returns those that are left."""
-    rng, tensors = random.Random(seed), [x.clone()]
+    tensors = [x.clone()]
     for step in range(steps):
         tensor, choice = rng.choice(tensors), rng.random()
         if choice < 0.5:
@@ -156,9 +270,11 @@ def writes(seed, x, steps=14, drops=True):
                 tensors.append(new)
         elif choice < 0.65:
             tensor.mul_(1.5).add_(step)
+        elif choice < 0.7:
+            tensor[_arrays(rng, tensor)] = step
         elif choice < 0.8:
             index = _index(rng, tensor)
             tensor[index] = tensor[index].flip(-1) + randn(*tensor[index].shape)
-        elif len(tensors) > 2 and drops:
+        elif len(tensors) > 2:
             del tensors[rng.randrange(len(tensors) - 1)]
     return tensors

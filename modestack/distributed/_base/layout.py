@@ -300,6 +300,7 @@ class _ToLocal(autograd.Function):
     def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout.simple
         ctx.was_regular = not isinstance(tensor, DTensor)
+        ctx.given = Layout.of(tensor) if isinstance(tensor, DTensor) else layout
         return layout.unwrap(tensor)
 
     @staticmethod
@@ -307,7 +308,12 @@ class _ToLocal(autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         # A missing gradient arrives as zeros: it may be missing on this rank alone.
         grad = from_local(grad, ctx.layout)
-        return to_local(grad, ctx.layout.replicated) if ctx.was_regular else grad, None
+        if ctx.was_regular:
+            return to_local(grad, ctx.layout.replicated), None
+        # Autograd may add this to other gradients of the tensor, which are sharded as that is.
+        if ctx.given.placements != ctx.layout.placements and ctx.given.can_reshard(ctx.layout):
+            grad = from_local(to_local(grad, ctx.given), ctx.given)
+        return grad, None
 
 
 class _FromLocal(autograd.Function):

@@ -155,7 +155,7 @@ class Transfer:
         # What is contiguous on either side needs no buffer there.
         buffers = [t if _is_plain(t) and not add else t.new_empty(t.shape) for t in targets]
         pieces = (piece.of(local) for _, piece in self.sends)
-        wait = self._post([p if _is_plain(p) else _packed(p) for p in pieces], buffers, local)
+        wait = self._post([p if _is_plain(p) else packed(p) for p in pieces], buffers, local)
         put = Tensor.add_ if add else Tensor.copy_
         for source, piece in self.own:
             put(piece.of(out), source.of(local))
@@ -172,7 +172,7 @@ class Transfer:
         """
         shapes = [self._shape(like, sizes_of(piece.box)) for _, piece in self.receives]
         buffers = [like.new_empty(shape) for shape in shapes]
-        finish = self._post(list(map(_packed, values)), buffers, like)
+        finish = self._post(list(map(packed, values)), buffers, like)
 
         def wait() -> list[Tensor]:
             finish()
@@ -196,7 +196,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def packed(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 

@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import dtensor
+from modestack._torch.autograd import is_view
 from modestack._torch.dtensor import Spec
 from modestack.distributed._base.layout import dense_stride, memory_order
 from modestack.distributed._base.rank_checks import largest
@@ -148,6 +149,14 @@ def has_gathered_copy(tensor: Tensor) -> bool:
     if not _memories or tensor.layout != torch.strided:
         return False
     return local_of(tensor).untyped_storage() in _memories
+
+
+def is_copied_view(tensor: DTensor) -> bool:
+    """Whether autograd takes `tensor` for a view, though its base has other memory."""
+    if not _memories or not is_view(tensor):
+        return False
+    memory = _memories.get(dtensor.unwrap(tensor).untyped_storage())
+    return memory is not None and memory.link is not None
 
 
 def pass_on(written: Tensor) -> None:

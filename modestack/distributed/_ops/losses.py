@@ -67,7 +67,10 @@ def _over_classes(
     """`like_input`: the target has a class dim. `by_label`: a mean divides by their weight."""
     x, target, reduction = call["input"], call["target"], _reduction(call)
     layout = simple_layout(x)
-    if layout is None or x.ndim < 2 or layout.mesh_dims(1):
+    if layout is None or x.ndim < 2:
+        return NotImplemented
+    # A row's loss needs all of its classes, so if those are sharded the rows are sharded instead.
+    if (layout := layout.sharded_apart_from(1)) is None:
         return NotImplemented
     rows = after_reducing(layout, [1], keepdim=False)
     target_layout = layout if like_input else rows

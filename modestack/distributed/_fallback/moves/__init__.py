@@ -5,6 +5,7 @@ order and through writes to views, by calling other operators of the same kind.
 """
 
 from modestack.distributed._fallback.moves.choice import by_moving
+from modestack.distributed._fallback.moves.for_backward import place_gradients, sparing_sources
 from modestack.distributed._fallback.moves.rule import as_view
 
-__all__ = ["as_view", "by_moving"]
+__all__ = ["as_view", "by_moving", "place_gradients", "sparing_sources"]

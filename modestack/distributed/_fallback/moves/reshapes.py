@@ -34,7 +34,7 @@ def _view(move: Move, x: DTensor, size: object) -> Any:
     if expected.numel() < 2:
         return NotImplemented
     shape = tuple(expected.shape)
-    target = _target(source, shape, move.placements_for(shape))
+    target = _target(source, shape, move.placements_for(shape), move.source)
     if not _unaligned(source, target) and not _unaligned(target, source):
         return as_view(dtensor.unwrap(x).view(target.local_shape), expected, target)
     if _common_cuts(source, target) is None:
@@ -53,7 +53,13 @@ def _view(move: Move, x: DTensor, size: object) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _target(source: Layout, shape: tuple[int, ...], given: tuple[Placement, ...] | None) -> Layout:
+def _target(
+    source: Layout,
+    shape: tuple[int, ...],
+    given: tuple[Placement, ...] | None,
+    later: Layout | None,
+) -> Layout:
+    """`later` is the layout that a gradient is on its way to, as when `repeat`'s is summed."""
     if given is not None:
         return Layout.get(source.mesh, given, shape)
     before, after = _starts(source.shape), _starts(shape)
@@ -68,7 +74,9 @@ def _target(source: Layout, shape: tuple[int, ...], given: tuple[Placement, ...]
             placements.append(Replicate())
             continue
         shares = {d: -(-largest[d] // source.mesh.size(i)) / largest[d] for d in dims}
-        best = min(shares.values())
+        if later and isinstance(q := later.placements[i], Shard):
+            dims = [d for d in dims if shape[d] == later.shape[q.dim]][-1:] or dims
+        best = min(shares[d] for d in dims)
         dim = next(
             d for d in dims if shares[d] <= best * (_IMBALANCE if d else _IMBALANCE_OF_FIRST_DIM)
         )

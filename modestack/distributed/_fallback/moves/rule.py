@@ -4,23 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from modestack._torch import dtensor
 from modestack.distributed._base.layout import Layout, dense_stride, memory_order
 from modestack.distributed._fallback.gathered_views import Fill, is_expanded, link_copy
 
-# Calls a function with some arguments and keywords, under the fallback again.
-Inside = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
-
 
 class Move(NamedTuple):
     """What a rule knows of a call, beside its arguments."""
 
+    mesh: DeviceMesh
     expected: Any  # one process's results, on meta
     source: Layout | None  # in backward, the layout of the tensor whose gradient is being found
     dividing: frozenset[int]  # the mesh's dims that divide any operand
-    inside: Inside
 
     def placements_for(self, shape: Sequence[int]) -> tuple[Placement, ...] | None:
         """Those of a result of this shape, if it is the gradient of a sharded tensor."""
@@ -32,6 +30,17 @@ class Move(NamedTuple):
 # It takes a `Move` and the operator's arguments, whose DTensors are only sharded and replicated.
 # It may return NotImplemented, before it has sent anything.
 Rule = Callable[..., Any]
+
+# An operator in terms of others, which the fallback then runs. It takes only the arguments, and may
+# return NotImplemented before it has written anything.
+Rewrite = Callable[..., Any]
+
+
+def in_place(rewrite: Rewrite, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The in-place form of a rewrite."""
+    result = rewrite(x, *args, **kwargs)
+    fits = result is not NotImplemented and (result.shape, result.dtype) == (x.shape, x.dtype)
+    return x.copy_(result) if fits else NotImplemented
 
 
 def layout_like(expected: Tensor, layout: Layout, placements: Sequence[Placement]) -> Layout:

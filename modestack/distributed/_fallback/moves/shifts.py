@@ -1,17 +1,25 @@
-"""Operators that shift, reverse or repeat a dim, or sum along it. The result is divided evenly."""
+"""Operators that shift, reverse, repeat or pad a dim. The result is divided evenly again."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import dtensor
 from modestack.distributed._base.layout import Layout
 from modestack.distributed._base.regions import between
 from modestack.distributed._base.transfer import Transfer, shifted
-from modestack.distributed._fallback.moves.rule import Move, Rule, layout_like, renumbered
+from modestack.distributed._fallback.moves.rule import (
+    Move,
+    Rewrite,
+    Rule,
+    in_place,
+    layout_like,
+    renumbered,
+)
 
 aten = torch.ops.aten
 
@@ -39,6 +47,12 @@ def _roll(move: Move, x: DTensor, shifts: Sequence[int], dims: Sequence[int] = (
         else:
             local = local.roll(shift, dim)
     return layout_like(move.expected, layout, layout.placements).wrap(local)
+
+
+def _flat_roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    if dims or len(shifts) != 1 or not x.numel():
+        return NotImplemented
+    return x.reshape(-1).roll(shifts[0], 0).view(x.shape)
 
 
 def _repeat(move: Move, x: DTensor, repeats: Sequence[int]) -> Any:
@@ -89,26 +103,10 @@ def _pad(move: Move, x: DTensor, pad: Sequence[int], value: complex = 0) -> DTen
     return target.wrap(between(source, target, read, written).into(out, local))
 
 
-@lru_cache(maxsize=4096)
-def _from_earlier_ranks(layout: Layout, dim: int) -> Transfer:
-    """Each rank has one index of `dim`, and gets those of the ranks before it."""
-    axis = layout.axis(dim)
-    places = range(len(axis.ranks))
-    return Transfer.along(
-        dim, axis, [range(i, i + 1) for i in places], [[range(i)] for i in places]
-    )
-
-
-def _cumsum(move: Move, x: DTensor, dim: int, *, dtype: torch.dtype | None = None) -> DTensor:
-    layout, dtype = Layout.of(x), move.expected.dtype
-    local, dim = dtensor.unwrap(x).to(dtype), dim % x.ndim
-    if layout.mesh_dims(dim):
-        # Half precision would be rounded once for each rank.
-        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        totals = _from_earlier_ranks(layout, dim).apply(local.sum(dim, True, dtype=wide))
-        local = local.cumsum(dim, dtype=wide).add_(totals.sum(dim, True, dtype=wide)).to(dtype)
-    else:
-        local = local.cumsum(dim, dtype=dtype)
+def _triangle(keep: Callable[..., Tensor], move: Move, x: DTensor, diagonal: int = 0) -> DTensor:
+    layout = Layout.of(x)
+    rows, columns = layout.spans[-2:]
+    local = keep(dtensor.unwrap(x), diagonal + rows.start - columns.start)
     return layout_like(move.expected, layout, layout.placements).wrap(local)
 
 
@@ -117,5 +115,12 @@ RULES: dict[object, Rule] = {
     aten.repeat.default: _repeat,
     aten.flip.default: _flip,
     aten.constant_pad_nd.default: _pad,
-    aten.cumsum.default: _cumsum,
+    aten.tril.default: partial(_triangle, torch.tril),
+    aten.triu.default: partial(_triangle, torch.triu),
+}
+
+REWRITES: dict[object, Rewrite] = {
+    aten.roll.default: _flat_roll,
+    aten.tril_.default: partial(in_place, torch.tril),
+    aten.triu_.default: partial(in_place, torch.triu),
 }

@@ -1,22 +1,26 @@
 """Slices, selections and splits, and the operators that write them into a larger tensor."""
 
 import itertools
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import dtensor
 from modestack._torch.sharding_prop import placed
+from modestack._torch.trees import replaced
+from modestack.distributed._base.gathers import announce_gather, whole_bytes
 from modestack.distributed._base.layout import Layout
 from modestack.distributed._base.regions import between, everything
 from modestack.distributed._base.transfer import Box, shifted
 from modestack.distributed._fallback.gathered_views import gathered_copy
 from modestack.distributed._fallback.moves.rule import (
     Move,
+    Rewrite,
     Rule,
     as_view,
     layout_like,
@@ -27,6 +31,11 @@ from modestack.distributed._fallback.plan import spec_on
 from modestack.distributed._fallback.redistribute import layout_of, local_of
 
 aten = torch.ops.aten
+
+# For a storage, and the size and stride of a dim, the indices that every rank has been given.
+_replicated: WeakKeyDictionary[UntypedStorage, dict[tuple[int, int], set[int]]] = (
+    WeakKeyDictionary()
+)
 
 
 def region(layout: Layout, dim: int, indices: range) -> Box:
@@ -51,11 +60,23 @@ def _plan(source: Layout, dim: int, indices: range, keeps: bool) -> tuple[Layout
     return target, mine or range(0)
 
 
+def _count_replicated(x: DTensor, dim: int, index: int) -> None:
+    """A loop over the sharded dim gathers the tensor too, one index at a time."""
+    spec, size = dtensor.spec_of(x), Layout.of(x).shape[dim]
+    taken = _replicated.setdefault(dtensor.unwrap(x).untyped_storage(), {})
+    indices = taken.setdefault((size, spec.stride[dim]), set())
+    if index not in indices and len(indices) == size * 3 // 4:
+        announce_gather(whole_bytes(spec), "taking one index after another of the sharded dim")
+    indices.add(index)
+
+
 def _sliced(
     x: DTensor, dim: int, indices: range, stride: Sequence[int], keeps: bool
 ) -> tuple[Tensor, Layout]:
     source = Layout.of(x)
     target, mine = _plan(source, dim, indices, keeps)
+    if not keeps and source.shape[dim] > 1 and source.groups(dim):
+        _count_replicated(x, dim, indices[0])
     if mine is not None:
         return aten.slice.Tensor(dtensor.unwrap(x), dim, mine.start, mine.stop, mine.step), target
     box = region(source, dim, indices)
@@ -188,6 +209,11 @@ def _scattered(move: Move, x: Tensor, part: Tensor, dim: int, indices: range, se
     return target.wrap(out)
 
 
+def _copied(view: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    clone = partial(torch.clone, memory_format=torch.contiguous_format)
+    return replaced(view(*args, **kwargs), clone)
+
+
 RULES: dict[object, Rule] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
@@ -200,4 +226,12 @@ RULES: dict[object, Rule] = {
     aten.select_backward.default: _select_backward,
     aten.slice_scatter.default: _slice_scatter,
     aten.select_scatter.default: _select_scatter,
+}
+
+REWRITES: dict[object, Rewrite] = {
+    aten.slice_copy.Tensor: partial(_copied, aten.slice.Tensor),
+    aten.select_copy.int: partial(_copied, aten.select.int),
+    aten.split_copy.Tensor: partial(_copied, aten.split.Tensor),
+    aten.split_with_sizes_copy.default: partial(_copied, aten.split_with_sizes.default),
+    aten.unbind_copy.int: partial(_copied, aten.unbind.int),
 }
