@@ -18,7 +18,7 @@ from modestack._torch.disable import no_torch_function
 from modestack._torch.dispatch_modes import dispatch_depth
 from modestack.distributed._base.layout import from_local, to_local
 from modestack.distributed._fallback.backward import BackwardHooks, in_fallback
-from modestack.distributed._fallback.gathered_views import has_gathered_copy
+from modestack.distributed._fallback.gathered_views import has_gathered_copy, is_copied_view
 from modestack.distributed._fallback.redistribute import layout_of
 
 # Every release has pointwise rules for these, for their backward and for their double backward.
@@ -59,6 +59,8 @@ def run_pointwise(call: ms.Call, hooks: BackwardHooks, block: ms.Mode) -> Any:
         for tensor in tensors:
             if tensor.requires_grad:
                 learning, has_leaf = True, has_leaf or tensor.is_leaf
+        if learning and any(map(is_copied_view, tensors)):  # See `sparing_sources`.
+            return NotImplemented
         # A write to its base can give a view a gradient.
         if learning or any(map(is_view, tensors)):
             hooks.hook_operands(tensors, block)

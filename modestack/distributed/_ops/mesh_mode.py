@@ -38,6 +38,7 @@ from modestack.distributed._fallback.dispatch_mode import (
     current_fallback,
     only_fallback,
 )
+from modestack.distributed._fallback.moves import place_gradients, sparing_sources
 from modestack.distributed._fallback.plan import is_replicated_spec
 from modestack.distributed._fallback.pointwise_shortcut import POINTWISE, run_pointwise
 from modestack.distributed._fallback.redistribute import has_partials
@@ -166,10 +167,12 @@ class MeshMode(ms.Mode):
         # Nodes are numbered as they are made, which tells this call's from those before it.
         first_node = autograd.next_node_number()
         with only_fallback(FallbackMode(self.mesh)):
-            result = func(*args, **kwargs)
+            with sparing_sources(distributed):
+                result = func(*args, **kwargs)
             if distributed and learning:
                 whole = all(is_replicated_spec(dtensor.spec_of(t)) for t in distributed)
                 self._backward.hook_nodes(leaves(result) + distributed, first_node, whole)
+                place_gradients(leaves(result), distributed, first_node)
         return result
 
     @contextmanager
