@@ -7,6 +7,7 @@ top, where the mode's own `__exit__` expects them.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, overload
 
@@ -31,7 +32,7 @@ from modestack._scopes.mode import Mode, record_of
 from modestack._scopes.under_compile import Rearranging
 from modestack._stack.enter_exit import leave, open_scope, report
 from modestack._stack.state import EVERYTHING, State, floor, inserted
-from modestack._stack.sync import commit, read
+from modestack._stack.sync import change, read
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext, in_backward
 
@@ -74,28 +75,32 @@ def turn_on(owner: object, modes: Sequence[TorchFunctionMode], site: Site, place
 
 def _enter_modes(use: UseRecord, place: _Place) -> None:
     """Runs each mode's own `__enter__`, and makes what they added one scope of `use.owner`'s."""
-    # Each marker fixes which records were there before a mode was entered.
-    marked: list[tuple[Marker, set[StackRecord]]] = []
+    # Each marker fixes which records were there before it. Without one, those of the modes that
+    # other code has pushed are made anew at each read.
+    marked: dict[Marker, set[StackRecord]] = {}
     entered = 0
+
+    def mark(marker: Marker, state: State) -> State:
+        marked[marker] = set(state.records)
+        return state.with_opened((marker,))
+
     try:
+        change(partial(mark, first := Marker(None, None)))
         for mode in use.modes:
-            state, marker = read(), Marker(None, None)
-            marked.append((marker, set(state.records)))
-            commit(state.with_opened((marker,)))
             mode.__enter__()
             entered += 1
-        state = read()
-        added = _added_since(state, *marked[0])
-        markers = {marker for marker, _ in marked}
-        use.originals += [record for record in added if record not in markers]
+            change(partial(mark, Marker(None, None)))
+        added = _added_since(read(), first, marked[first])
+        use.originals += [record for record in added if record not in marked]
         managed = [_managed(record, use) for record in use.originals]
-        rest = state.with_records(state.without(added))
-        open_scope((*managed, use), lambda _, records: place(rest, records))
+        open_scope(
+            (*managed, use), lambda state, new: place(state.with_records(state.without(added)), new)
+        )
     except BaseException as error:
         if use not in read().records:  # Otherwise the scope was wholly open when this came.
             with ExitStack() as undo:
-                for index, mark in enumerate(marked):
-                    undo.callback(_drop_since, *mark)
+                for index, (marker, before) in enumerate(marked.items()):
+                    undo.callback(_drop_since, marker, before)
                     if index < entered:
                         exit_mode = use.modes[index].__exit__
                         undo.callback(exit_mode, type(error), error, error.__traceback__)
@@ -109,8 +114,7 @@ def _added_since(state: State, marker: Marker, before: set[StackRecord]) -> list
 
 
 def _drop_since(marker: Marker, before: set[StackRecord]) -> None:
-    state = read()
-    commit(state.with_records(state.without(_added_since(state, marker, before))))
+    change(lambda state: state.with_records(state.without(_added_since(state, marker, before))))
 
 
 def _managed(record: StackRecord, use: UseRecord) -> StackRecord:
@@ -121,14 +125,14 @@ def _managed(record: StackRecord, use: UseRecord) -> StackRecord:
 
 def _exit_modes(use: UseRecord, exception: _Exception) -> bool:
     """Runs the modes' own `__exit__`, last first. Returns whether one swallowed the exception."""
-    state, marker = read(), Marker(None, None)
+    marker = Marker(None, None)
     returned = [record.copy() for record in use.originals]
     exits = ExitStack()
     for mode in use.modes:
         exits.push(mode.__exit__)
     try:
         try:
-            commit(state.with_records([*state.records, *returned, marker]))
+            change(lambda state: state.with_records([*state.records, *returned, marker]))
             return bool(exits.__exit__(*exception))
         finally:
             _drop([*returned, marker])
@@ -138,8 +142,7 @@ def _exit_modes(use: UseRecord, exception: _Exception) -> bool:
 
 
 def _drop(records: list[StackRecord]) -> None:
-    state = read()
-    commit(state.with_records(state.without(records)))
+    change(lambda state: state.with_records(state.without(records)))
 
 
 def turn_off(owner: object, exception: _Exception) -> bool:

@@ -8,7 +8,7 @@ matches the stack entry for entry. `read` stores nothing.
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -103,13 +103,21 @@ def commit(state: State, stored: _Storage | None = None, replacing: object = _AN
     return True
 
 
+def change(function: Callable[[State], State]) -> None:
+    """`commit(function(read()))`, tried again if a signal handler makes a change in between."""
+    while True:
+        old = storage().get("modestack_state")
+        if commit(function(read()), replacing=old):
+            return
+
+
 def sweep() -> None:
     """Takes off the stack what was closed while torch held it, if there is any such thing."""
     stored: State = storage().get("modestack_state") or EMPTY
     shared = [entry for entry in entries() if isinstance(entry, (PinnedDevice, ModeGroup))]
     ended = any(isinstance(entry, Descent) and entry.ended for entry in entries())
     if ended or any(record.closed for holder in (stored, *shared) for record in holder.records):
-        commit(read())
+        change(lambda state: state)
 
 
 def entries_are_held() -> bool:

@@ -226,8 +226,19 @@ def open_and_close():
         pass
 
 
+def run_own_enter_and_exit():
+    with ms.use(OwnEnter(), OwnEnter()):
+        pass
+
+
 @pytest.mark.parametrize(
-    "change", [open_and_close, lambda: list(steps()), lambda: ms.set_default_device(None)]
+    "change",
+    [
+        open_and_close,
+        run_own_enter_and_exit,
+        lambda: list(steps()),
+        lambda: ms.set_default_device(None),
+    ],
 )
 def test_a_mode_that_a_signal_handler_enables_during_a_change_stays_on(change):
     def signal_at_point(frame, event, _):
