@@ -13,7 +13,7 @@ from modestack._dispatch.device_mode import device_of
 from modestack._errors import StackError
 from modestack._records import DefaultDevice, ExternalMode, Restoration, StackRecord
 from modestack._stack.bypass import close_in_place
-from modestack._stack.state import PinnedDevice, State, with_default
+from modestack._stack.state import EMPTY, PinnedDevice, State, with_default
 from modestack._stack.sync import commit, entries_are_held, next_serial, read
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import (
@@ -171,6 +171,9 @@ def _close_elsewhere(owner: object) -> bool:
 def _close_handlers_scopes(layer: StackRecord) -> None:
     """An interrupt can stop a `with` block's exit before it begins. In a handler, nobody else could
     then leave that scope. It is one of those that were opened while `layer` was off the stack."""
+    # An exception may be on its way through hundreds of layers, and `read` looks at every one.
+    if layer not in (storage().get("modestack_state") or EMPTY).missing:
+        return
     state = read()
     if (since := state.missing.get(layer)) is not None:
         opened = [r for r in state.records if r.serial > since and not (r.thread_wide or r.enabled)]
