@@ -1,19 +1,16 @@
 """The `modestack` command."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 from torch.overrides import TorchFunctionMode
 
-from modestack._cli.run_program import Program, is_installed, show_error, users_traceback
-from modestack._patches.install import install
-from modestack._scopes.device import set_default_device
-from modestack._scopes.use import enable
+from modestack._cli.mode_option import make_mode
+from modestack._cli.run_program import Program, show_error, users_traceback
+from modestack._cli.settings import Settings, set_device
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
@@ -33,14 +30,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         "--mode",
         action="append",
         default=[],
-        metavar="pkg.module:Class",
-        help="a mode to enable, made with no arguments; later ones go on top",
+        metavar="pkg.module:Class[(args)]",
+        help="a mode to enable, with literals or dtypes as arguments; later ones go on top",
     )
     switch = argparse.BooleanOptionalAction
     run.add_argument(
         "--tasks", action=switch, default=True, help="each asyncio task has its scopes"
     )
     run.add_argument("--threads", action=switch, default=False, help="threads inherit the default")
+    run.add_argument(
+        "--children",
+        action=switch,
+        default=False,
+        help="Python processes that the program starts get the same device and modes",
+    )
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, not a script")
     run.add_argument("target", help="the script or module; what follows is passed to it")
     return parser, run
@@ -56,36 +59,24 @@ def _split(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(argv), []
 
 
-def _find(name: str) -> Any:
-    """`pkgutil.resolve_name`, which in `pkg.module.Class` would hide why an import failed."""
-    module = name.rpartition(".")[0]
-    if ":" not in name and module and is_installed(module):
-        importlib.import_module(module)
-    return pkgutil.resolve_name(name)
-
-
-def _make_mode(name: str, parser: argparse.ArgumentParser) -> TorchFunctionMode:
+def _make_mode(parser: argparse.ArgumentParser, text: str) -> TorchFunctionMode:
     try:
-        mode = _find(name)()
+        return make_mode(text)
     except Exception as error:
         if users_traceback(error) is None and not isinstance(error, SyntaxError):
             parser.error(
-                f"--mode {name}: {error}. Name a class of modes that takes no arguments, as "
-                "pkg.module:Class"
+                f"--mode {text}: {error}. Name a class of modes as pkg.module:Class, or with "
+                "literal arguments as 'pkg.module:Class(1, dtype=torch.float16)'"
             )
         show_error(error)
-        parser.exit(1, f"{parser.prog}: --mode {name} raised the error above\n")
-    if not isinstance(mode, TorchFunctionMode):
-        parser.error(f"--mode {name} is not a mode: name a subclass of modestack.Mode")
-    return mode
+        parser.exit(1, f"{parser.prog}: --mode {text} raised the error above\n")
 
 
-def _set_device(name: str) -> None:
-    if name.partition(":")[0] == "sim":
-        from modestack.testing import enable_sim  # here, so that other runs do not load it
-
-        enable_sim()
-    set_default_device(int(name) if name.isdigit() else name)
+def _set_device(parser: argparse.ArgumentParser, name: str) -> None:
+    try:
+        set_device(name)
+    except (RuntimeError, ValueError) as error:
+        parser.error(f"--device {name}: {error}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,19 +90,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     program = Program(options.target, options.is_module, theirs)
     program.prepare()
-    install(tasks=options.tasks, threads=options.threads)
-    # A mode may live beside the script or in the working directory, however we were started.
-    found_at = len(sys.path)
-    sys.path.append(os.getcwd())
-    modes = [_make_mode(name, run) for name in options.mode]
-    del sys.path[sys.path.index(os.getcwd(), found_at)]
-    if options.device is not None:
-        try:
-            _set_device(options.device)
-        except (RuntimeError, ValueError) as error:
-            run.error(f"--device {options.device}: {error}")
-    for mode in modes:
-        enable(mode)
+    folders = [os.path.abspath(sys.path[0]), os.getcwd()]
+    settings = Settings(options.device, options.mode, options.tasks, options.threads, folders)
+    settings.apply(partial(_make_mode, run), partial(_set_device, run))
+    if options.children:
+        settings.pass_on()
     if (problem := program.problem()) is not None:  # this imports a module's packages
         run.error(problem)
     return program.run()

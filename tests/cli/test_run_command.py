@@ -72,7 +72,7 @@ def test_the_options_take_effect(shell):
         (["-m", "no.such"], "cannot find the module 'no.such'"),
         (["--device", "gpu", "probe.py"], "--device gpu"),
         (["--mode", "beside:Nothing", "probe.py"], "--mode beside:Nothing"),
-        (["--mode", "modestack.modes.Replace", "probe.py"], "takes no arguments"),
+        (["--mode", "modestack.modes.Replace", "probe.py"], "missing 1 required"),
         (["--mode", "builtins:dict", "probe.py"], "is not a mode"),
     ],
 )
