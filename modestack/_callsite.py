@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from torch.compiler import is_compiling
+
 from modestack._torch.dynamo import skip_own_frame
 from modestack._torch.frames import Frame, frames, line_of, mode_and_function
 from modestack._torch.modules import MODULE_CALL
@@ -17,6 +19,7 @@ _T = TypeVar("_T")
 
 _LIBRARIES = ("torch", "modestack", "contextlib")
 _GO_BETWEENS = ("modestack.", "torch.overrides", "torch.utils._contextlib")
+_GROUPS, _CALLS = "modestack._dispatch.mode_group", "modestack._dispatch.call"
 _HELPERS = 32  # how many frames deep a layer may be when it passes a call on
 
 
@@ -102,7 +105,36 @@ def _is_users(module: str, frame: Frame) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not is_fx_graph
 
 
+def _plain_callers_frame() -> FrameType | None:
+    """What `callers` would find for a handler, several times sooner. None if the case is not plain.
+
+    It is plain if the call has met only one group of our own modes.
+    """
+    frame: FrameType | None = sys._getframe(3)
+    found, in_handler = None, True
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name == "__torch_function__":
+            if not in_handler or frame.f_globals.get("__name__") != _GROUPS:
+                return None
+            in_handler = False
+        elif name == "proceed" and found is None and frame.f_globals.get("__name__") == _CALLS:
+            in_handler = True
+        elif name == "proceed" or frame.f_code is CALLED_FROM:
+            return None
+        elif in_handler:
+            pass
+        elif found is None:
+            found = frame if _is_users(frame.f_globals.get("__name__") or "", frame) else None
+        elif name == MODULE_CALL:
+            break
+        frame = frame.f_back
+    return found
+
+
 def _users_frame(from_handler: bool) -> Frame | None:
+    if from_handler and not is_compiling() and (frame := _plain_callers_frame()) is not None:
+        return frame
     return next((f for module, f in callers(from_handler) if _is_users(module, f)), None)
 
 
