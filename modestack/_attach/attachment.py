@@ -15,6 +15,7 @@ from modestack._attach.choosing import Where, choose
 from modestack._attach.forward import Place
 from modestack._callsite import Site, caller
 from modestack._carry import attached
+from modestack._dispatch.mode_group import ModeGroup
 from modestack._patches import checkpoints
 from modestack._scopes.suspend import is_on_or_suspended
 from modestack._scopes.use import require_mode
@@ -32,6 +33,7 @@ class Attachment:
         self._site = site
         self._removed = removed
         self._recomputes = 0
+        self._spare_groups: list[ModeGroup] = []
         self._places: weakref.WeakKeyDictionary[Module, Place] = weakref.WeakKeyDictionary()
 
     @override

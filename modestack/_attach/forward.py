@@ -16,15 +16,12 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from modestack._callsite import Site
+from modestack._attach.module_scope import ModuleScope
 from modestack._dispatch.call import Call
-from modestack._records import StackRecord
 from modestack._running import Names
 from modestack._scopes.mode import Mode, handles
 from modestack._scopes.suspend import is_on_or_suspended
-from modestack._scopes.use import only_pushes, turn_off, turn_on
-from modestack._stack.state import State
-from modestack._stack.sync import read
+from modestack._scopes.use import only_pushes
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame, skip_own_frame
 from modestack._torch.dynamo_higher_order import allow_pushes, forget_pushes
 from modestack._torch.function_modes import pop, push
@@ -141,41 +138,12 @@ def _mode_for(attachment: "Attachment", place: Place, module: Module) -> TorchFu
 
 
 @skip_frame
-def _scope_for(attachment: "Attachment", place: Place, module: Module) -> "_ModuleScope | None":
+def _scope_for(attachment: "Attachment", place: Place, module: Module) -> ModuleScope | None:
     if (mode := _mode_for(attachment, place, module)) is None:
         return None
-    return _ModuleScope(mode, attachment._site, Names(module, place.name, place.elsewhere))
-
-
-class _ModuleScope:
-    """`use(mode)`, for one run of a module."""
-
-    def __init__(self, mode: TorchFunctionMode, site: Site, names: Names) -> None:
-        self._mode = mode
-        self._site = site
-        self._names = names
-
-    @override
-    def __repr__(self) -> str:
-        return f"modestack.attach({type(self._mode).__name__})"
-
-    def _place(self, state: State, records: tuple[StackRecord, ...]) -> State:
-        for record in records:
-            record.names = self._names
-        return state.with_opened(records)
-
-    @skip_frame
-    def __enter__(self) -> None:
-        turn_on(self, (self._mode,), self._site, self._place)
-
-    @skip_frame
-    def __exit__(self, *exception: Any) -> bool:
-        return turn_off(self, exception)
-
-    @skip_frame
-    def close_if_open(self, error: BaseException) -> None:
-        if read().scope_of(self):
-            turn_off(self, (type(error), error, error.__traceback__))
+    names = Names(module, place.name, place.elsewhere)
+    spare_groups = attachment._spare_groups if mode is attachment._mode else []
+    return ModuleScope(mode, attachment._site, names, spare_groups)
 
 
 def add(module: Module, attachment: "Attachment", place: Place) -> None:

@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import io
+import itertools
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,7 +29,7 @@ from helpers.attached_models import (
     inputs,
     results,
 )
-from helpers.sample_modes import Spy, raw_stack
+from helpers.sample_modes import Spy, interrupted, raw_stack
 
 
 @pytest.mark.parametrize("make_mode", [Times, PlainTimes])
@@ -182,6 +184,43 @@ def test_an_exception_in_forward_leaves_the_stack_clean(error):
             model(inputs())
         assert [layer.mode for layer in ms.stack()] == [spy]
     assert raw_stack() == []
+
+
+def test_an_interrupt_at_any_point_leaves_the_stack_clean_and_the_mode_attached():
+    block, x = Block(), inputs()
+    expected = torch.sin(block.fc(x) * 3)
+    ms.attach(block, Times())
+    for point in itertools.count():
+        stopped = interrupted(lambda: block(x), point)
+        assert raw_stack() == [], point
+        assert torch.equal(block(x), expected), point
+        if not stopped:
+            break
+    assert point > 10
+
+
+def test_threads_that_overlap_in_a_module_each_have_the_mode():
+    def meet(x):
+        barrier.wait(timeout=60)
+        return x
+
+    block, barrier = Block(), threading.Barrier(3)
+    block.fc.forward = meet
+    ms.attach(block, Times())
+    with ThreadPoolExecutor(3) as pool:
+        assert_close(list(pool.map(block, [inputs()] * 12)), [torch.sin(inputs() * 3)] * 12)
+
+
+def test_runs_under_changing_scopes_have_the_layers_of_the_moment():
+    model = Net()
+    ms.attach(model, Times(), Block)
+    for outer in (None, Times(2.0), None, PlainTimes(2.0), ms.device("cpu"), None):
+        k = getattr(outer, "k", 1.0)
+        expected = by_hand(*EVERYWHERE[1:], k=3 * k)
+        expected.k = k
+        with outer or ms.use():
+            output = model(inputs())
+        assert_close(output, expected(inputs()))
 
 
 def test_names_are_those_in_the_model_given_to_attach():
