@@ -7,12 +7,14 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import modestack as ms
+from modestack._torch.reading import is_dtensor
 from modestack.modes._meta_init import parameter_like
 
 _NOT_ACCELERATORS = ("cpu", "meta")
@@ -107,11 +109,13 @@ def _load(
     Torch does the loading, since a module may rename keys in a hook, or have extra state.
     """
     ours = OrderedDict(state_dict)
+    sharded = {name: tie.tensor for tie in ties if is_dtensor(tie.tensor) for name in tie.places}
     # With `assign`, torch writes into the metadata, and sets `requires_grad` on what it is given.
     for key, value in state_dict.items():
         if isinstance(value, Tensor) and not is_lazy(value):
             cannot_train = value.is_inference() and not torch.is_inference_mode_enabled()
-            ours[key] = value.clone() if cannot_train else value.detach()
+            value = value.clone() if cannot_train else value.detach()
+            ours[key] = _shard_like(sharded[key], value) if key in sharded else value
     vars(ours).update(_metadata=copy.deepcopy(getattr(state_dict, "_metadata", None)))
     swapping = torch.__future__.get_swap_module_params_on_conversion()
     try:
@@ -135,6 +139,15 @@ def _load(
     if unexpected:
         faults.append(f"The model has no place for these keys: {', '.join(unexpected)}.")
     return loaded, faults
+
+
+def _shard_like(dtensor: Any, value: Tensor) -> Tensor:
+    """Each rank has the whole of a plain value, so it takes its part and nothing is sent."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if is_dtensor(value):
+        return value
+    return distribute_tensor(value, dtensor.device_mesh, dtensor.placements, src_data_rank=None)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
