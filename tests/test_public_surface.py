@@ -56,13 +56,17 @@ SURFACE = {
         "use": "(*modes, below=None)",
     },
     ms.modes: {
-        "CheckFinite": "(inf=False)",
+        "CheckFinite": "(inf=False, ignore=())",
         "DefaultDtype": "(dtype)",
         "MetaInit": "()",
+        "Patch": "(patches)",
         "Record": "()",
         "Replace": None,
         "Replace.__init__": "(self, replacements)",
         "SkipInit": "()",
+        "Trace": "(keep=())",
+        "Trace.first_difference": "(self, other, rtol=None, atol=None)",
+        "Trace.history": "(self, address)",
         "materialize": "(model, state_dict=None, *, device=None)",
     },
     ms.distributed: {

@@ -1,53 +1,106 @@
 """Finding the call that makes the first NaN."""
 
-import cmath
+import copy
+import functools
 import inspect
 import math
-import numbers
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node
 from typing_extensions import override
 
 import modestack as ms
-from modestack._callsite import users_line
+from modestack._patterns import matcher
+from modestack._torch.autograd import (
+    function_class,
+    in_function_forward,
+    next_node_number,
+    node_number,
+    nodes_since,
+)
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
-from modestack._torch.has_values import has_values
 from modestack._torch.names import name_of
+from modestack._torch.reading import is_dtensor
+from modestack._torch.running import inside
 from modestack._torch.trees import leaves
+from modestack.modes._addresses import Addresses, Patterns, as_patterns
+from modestack.modes._check_backward import BACKWARD, GradientChecks, Source, nodes_behind
+from modestack.modes._flaws import Flaw, is_float, worst
+from modestack.modes._results import ALLOCATING, fill_fresh, given_by, written
+
+_PROPERTY = ("__get__", "__set__", "__delete__")
+_FUNCTIONS = 64  # This many runs of an `autograd.Function` may wait for their results to be used.
+
+
+class _State:
+    """What the mode works out as it runs. None of it is pickled."""
+
+    def __init__(self, ignore: tuple[str, ...]) -> None:
+        self.ignores = matcher(ignore)
+        self.addresses = Addresses()
+        self.gradients = GradientChecks()
+        self.infinity: str | None = None
+        self.functions: dict[int, Source] = {}
 
 
 class CheckFinite(ms.Mode):
-    """Raises `FloatingPointError` at a call that turns finite inputs into NaN or, with `inf`, inf.
+    """Raises `FloatingPointError` at the call that makes a NaN or, with `inf`, an infinity.
 
-    A call that was given a NaN or an inf is not to blame for its result.
+    A call that was given a NaN is not to blame for its result. One that was given an infinity is
+    to blame for a NaN. The backward of each call is checked too, even after the block has ended,
+    and the error names the forward call. Addresses that match `ignore`, a pattern or several, are
+    not blamed in either direction. The mode waits for an accelerator at each call.
     """
 
-    def __init__(self, inf: bool = False) -> None:
+    _ignore: tuple[str, ...] = ()  # Pickles of format 1 have none.
+
+    def __init__(self, inf: bool = False, ignore: Patterns = ()) -> None:
         self.inf = inf
+        self._ignore = as_patterns(ignore, "ignore")
+
+    @functools.cached_property
+    def _state(self) -> _State:
+        return _State(self._ignore)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_state"}
 
     @override
     def __repr__(self) -> str:
-        return f"CheckFinite(inf={self.inf})"
+        ignore = f", ignore={list(self._ignore)}" if self._ignore else ""
+        return f"CheckFinite(inf={self.inf}{ignore})"
 
     @override
     def cache_key(self) -> Hashable:
-        return self.inf
+        return (self.inf, self._ignore) if self._ignore else self.inf
 
-    @ms.handles(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted)
-    @ms.handles(Tensor.new_empty, Tensor.new_empty_strided)
+    @override
+    def __enter__(self) -> Self:
+        if not is_dynamo_compiling():
+            self._state.addresses.restart()
+        return super().__enter__()
+
+    @override
+    def for_recompute(self) -> Self:
+        other = copy.copy(self)
+        other._state = copy.copy(self._state)
+        other._state.addresses = self._state.addresses.for_recompute()
+        return other
+
+    @ms.handles(*ALLOCATING)
     def allocate(self, call: ms.Call) -> Any:
         """Fresh memory may hold anything. Filled with NaN, it gets no later call blamed."""
         if is_dynamo_compiling():
             break_graph()
         result = call.proceed()
         with no_torch_function():
-            is_dense = result.layout == torch.strided and not result.is_nested
-            if is_dense and _is_float(result) and has_values(result) and 0 not in result.stride():
-                result.detach().fill_(math.nan)
+            if is_float(result):
+                fill_fresh(result, math.nan)
         return result
 
     @ms.handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
@@ -55,65 +108,132 @@ class CheckFinite(ms.Mode):
     @ms.handles(Tensor.resize_, Tensor.resize_as_, Tensor.__getitem__)
     def expose(self, call: ms.Call) -> Any:
         """These compute nothing: they show values that came from elsewhere."""
-        return call.proceed()
+        if is_dynamo_compiling():
+            break_graph()
+        first = next_node_number()
+        result = call.proceed()
+        if (given := given_by(call, result)) is not None:
+            self._watch(call, self._state.addresses.next(call), leaves(given), first)
+        return result
+
+    @ms.handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+    def differentiate(self, call: ms.Call) -> Any:
+        """The forward may have run before the block, and `create_graph` makes nodes of its own."""
+        if is_dynamo_compiling():
+            break_graph()
+        gradients, name = self._state.gradients, name_of(call.func)
+        self._watch_rest(call.args[:1], f"a node that was made before {name} at {call.site}")
+        gradients.latest = None
+        try:
+            result = call.proceed()
+        except FloatingPointError as error:
+            if str(error).startswith(f"{BACKWARD} made "):
+                error.args = (name + str(error).removeprefix(BACKWARD),)
+            raise
+        # A gradient for a tensor in the middle of the graph never leaves the hooked nodes.
+        flaw = worst(result, all_shards=True)
+        if gradients.latest is not None and flaw >= (Flaw.INF if self.inf else Flaw.NAN):
+            raise FloatingPointError(f"{name} made {gradients.latest}")
+        self._watch_rest(result, f"a node that {name} made at {call.site}")
+        return result
 
     @override
     def fallback(self, call: ms.Call) -> Any:
-        if getattr(call.func, "__name__", "") in ("__get__", "__set__", "__delete__"):
-            return call.proceed()
-        if is_dynamo_compiling():
-            break_graph()
         name = getattr(call.func, "__name__", "").partition(".")[0]
+        if is_dynamo_compiling():
+            if name in _PROPERTY:
+                return call.proceed()
+            break_graph()
+        if name in _PROPERTY:
+            return self.expose(call)  # `x.T` makes a node.
         inputs = [*call.args, *[value for key, value in call.kwargs.items() if key != "out"]]
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if name in ("copy_", "fill_"):  # what the target held is no input
+        if name in ("copy_", "fill_"):  # What the target held is no input.
             del inputs[0]
         # Most results are finite, so read the inputs first only if the call may overwrite them.
-        may_write = in_place or name.startswith("__i") or not inspect.isroutine(call.func)
-        may_write = may_write or call.kwargs.get("inplace") or call.kwargs.get("out") is not None
-        if may_write and _flaw(inputs, inf=True):
-            return call.proceed()
+        target = written(call)
+        may_write = target is not None or not inspect.isroutine(call.func)
+        before = worst(inputs, all_shards=True) if may_write else None
+        spreads_to_weights = before is Flaw.NAN and _is_update_of_sound_weights(target)
+        first = next_node_number()
         result = call.proceed()
-        outputs = call.args[:1] if in_place else leaves(result)
-        flaw = _flaw(outputs, self.inf)
-        if flaw and (may_write or not _flaw(inputs, inf=True)):
-            name, line = name_of(call.func), users_line(from_handler=True)
-            raise FloatingPointError(f"{name} made {flaw} from finite inputs, at {line}")
+        if (given := given_by(call, result)) is None:
+            return result
+        outputs, address = leaves(given), self._state.addresses.next(call)
+        flaw = worst(outputs, all_shards=True)
+        if flaw and not self._state.ignores(address):
+            if before is None:  # All ranks get here only if they agreed on the result.
+                before = worst(inputs, all_shards=any(map(is_dtensor, outputs)))
+            if flaw > before or (spreads_to_weights and flaw is Flaw.NAN):
+                self._blame(call, address, flaw, before, outputs)
+        self._watch(call, address, outputs, first, has_nan=flaw is Flaw.NAN)
         return result
 
+    def _blame(
+        self, call: ms.Call, address: str, flaw: Flaw, before: Flaw, outputs: list[Tensor]
+    ) -> None:
+        state, name = self._state, name_of(call.func)
+        overflow = state.gradients.overflow
+        if flaw is Flaw.INF and not self.inf:
+            state.infinity = f"{name} ({address}), at {call.site}"
+            return
+        if before is Flaw.NONE:
+            error = FloatingPointError(
+                f"{name} made {flaw.word} from finite inputs, at {call.site}"
+            )
+            error.add_note(f"Its address is {address}.")
+            raise error
+        if _is_update_of_weights(written(call)):
+            cause = f" Earlier, backward made {overflow}." if overflow else ""
+            raise FloatingPointError(f"{name} wrote NaN into weights, at {call.site}.{cause}")
+        # Gradients that overflowed under a loss scaler are clipped before the step is skipped.
+        with no_torch_function():
+            is_between_steps = call.module is None and not any(t.requires_grad for t in outputs)
+        if not (overflow and is_between_steps):
+            cause = f" The latest call to make one was {state.infinity}." if state.infinity else ""
+            raise FloatingPointError(
+                f"{name} ({address}) made NaN from inputs that hold an infinity, "
+                f"at {call.site}{cause and '.'}{cause}"
+            )
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    def _watch(
+        self, call: ms.Call, address: str, outputs: list[Tensor], first: int, has_nan: bool = False
+    ) -> None:
+        """Has the backward of a call checked, and of any `autograd.Function` that it follows."""
+        state = self._state
+
+        def source(what: str) -> Source:
+            return Source(f"{what} ({address}), at {call.site}", state.ignores(address), has_nan)
+
+        # No mode sees `Function.apply`, but its node is the last one made before its forward runs.
+        if in_function_forward() and first - 1 not in state.functions:
+            state.functions[first - 1] = source(f"the Function that calls {name_of(call.func)}")
+            if len(state.functions) > _FUNCTIONS:
+                state.functions.pop(next(iter(state.functions)), None)
+        if nodes := nodes_since(outputs, first):
+            state.gradients.watch(nodes, source(name_of(call.func)), self.inf)
+            for earlier, _ in (edge for node in nodes for edge in node.next_functions):
+                if earlier is not None and function_class(earlier) is not None:
+                    self._watch_unseen(earlier, lambda name: source(f"{name}, before this call"))
+
+    def _watch_rest(self, tensors: object, description: str) -> None:
+        for node in nodes_behind(tensors):
+            self._watch_unseen(node, lambda name: Source(f"{name}, {description}"))
+
+    def _watch_unseen(self, node: Node, otherwise: Callable[[str], Source]) -> None:
+        if not self._state.gradients.watches(node):
+            cls = function_class(node)
+            name = node.name() if cls is None else cls.__name__
+            seen = None if cls is None else self._state.functions.pop(node_number(node), None)
+            if seen is not None:
+                seen = seen._replace(description=f"{name}, {seen.description}")
+            self._state.gradients.watch([node], seen or otherwise(name), self.inf)
 
 
-def _flaw(values: object, inf: bool) -> str | None:
-    """Says which of NaN and, with `inf`, inf is among `values`."""
-    with no_torch_function():
-        for value in leaves(values, (Tensor, numbers.Complex)):
-            if isinstance(value, Tensor):
-                value = _worst(value)
-            if isinstance(value, numbers.Complex) and not isinstance(value, numbers.Integral):
-                if cmath.isnan(value):
-                    return "NaN"
-                if inf and cmath.isinf(value):
-                    return "inf"
-    return None
+def _is_update_of_weights(target: object) -> bool:
+    tensors = leaves(target)
+    return any(isinstance(t, nn.Parameter) for t in tensors) and inside("torch.optim.")
 
 
-def _worst(tensor: Tensor) -> float:
-    """NaN if the tensor holds one, else inf if it holds one, else 0."""
-    tensor = torch.func.debug_unwrap(tensor)  # under vmap, values cannot be read
-    if not _is_float(tensor) or torch.nn.parameter.is_lazy(tensor) or not has_values(tensor):
-        return 0.0
-    tensor = tensor.detach()  # or autograd would save it, and a checkpoint would count that
-    if tensor.is_sparse:
-        tensor = tensor.coalesce()
-    if tensor.is_mkldnn:
-        tensor = tensor.to_dense()
-    elif tensor.is_nested or tensor.layout != torch.strided:
-        tensor = tensor.values()
-    if tensor.element_size() == 1:  # few functions take 8-bit floats
-        tensor = tensor.float()
-    if cmath.isfinite(tensor.sum().item()) or tensor.isfinite().all():  # the first is quicker
-        return 0.0
-    return math.nan if tensor.isnan().any() else math.inf
+def _is_update_of_sound_weights(target: object) -> bool:
+    """A NaN that got past every check, such as one in a gradient set by hand, stops here."""
+    return _is_update_of_weights(target) and worst(target, all_shards=True) < Flaw.NAN

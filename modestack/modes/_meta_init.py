@@ -14,7 +14,7 @@ import modestack as ms
 from modestack._torch.dynamo import constant
 from modestack._torch.running import inside
 from modestack._torch.trees import leaves, replaced
-from modestack.modes._writes import written
+from modestack.modes._results import mapped, written
 
 _hooks: list[RemovableHandle] = []
 
@@ -75,8 +75,7 @@ def _run_on_zeros(call: ms.Call) -> Any:
         return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
 
     result = call.func(*replaced(call.args, on_cpu), **replaced(call.kwargs, on_cpu))
-    moved = replaced(result, lambda tensor: tensor.to("meta"))
-    return type(result)(moved) if isinstance(result, tuple) else moved  # It may have named fields.
+    return mapped(result, lambda tensor: tensor.to("meta"))
 
 
 @constant

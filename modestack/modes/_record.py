@@ -1,6 +1,5 @@
 """Counting and timing calls."""
 
-import atexit
 import contextlib
 import functools
 import os
@@ -21,6 +20,7 @@ from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import jit_tracing
 from modestack._torch.names import name_of
 from modestack._torch.trees import leaves
+from modestack.modes._at_exit import print_at_exit
 
 _DISTINCT = 32  # shapes, and sites, that are told apart for one function
 _OPERANDS = 8  # tensors of one call whose shapes are kept
@@ -55,7 +55,8 @@ class Record(ms.Mode):
 
     def __init__(self) -> None:
         self.rows: dict[str, Row] = {}
-        _add_process_hooks()
+        _add_fork_hook()
+        print_at_exit(Record)
 
     @override
     def __repr__(self) -> str:
@@ -116,12 +117,6 @@ def _commonest(counts: Counter[str]) -> str:
 
 
 @functools.cache
-def _add_process_hooks() -> None:
+def _add_fork_hook() -> None:
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=_replace_lock)
-
-    @atexit.register
-    def report() -> None:
-        for layer in ms.stack():
-            if isinstance(layer.mode, Record):
-                print(layer.mode, file=sys.stderr)

@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from modestack.modes import CheckFinite, DefaultDtype, MetaInit, Record, Replace, SkipInit
+from modestack.modes import (
+    CheckFinite,
+    DefaultDtype,
+    MetaInit,
+    Patch,
+    Record,
+    Replace,
+    SkipInit,
+    Trace,
+)
 
 
 def python(*arguments):
@@ -57,6 +66,7 @@ def test_cache_keys_tell_apart_what_changes_results():
         modes = [DefaultDtype(torch.half), DefaultDtype(torch.double), CheckFinite()]
         modes += [CheckFinite(inf=True), Replace({F.relu: F.elu}), Replace({F.relu: F.silu})]
         modes += [Replace({F.elu: F.silu}), MetaInit(), SkipInit(), Record()]
+        modes += [CheckFinite(ignore="*"), Patch({"a": F.elu}), Patch({"b": F.elu}), Trace()]
         return [(isinstance(m, Replace) or type(m), m.cache_key()) for m in modes]
 
     assert keys() == keys()

@@ -306,6 +306,7 @@ class DoublesRareFunctions(ms.Mode):
         slow(ms.modes.SkipInit),
         slow(ms.modes.Record),
         slow(ms.modes.CheckFinite),
+        slow(ms.modes.Trace),
     ],
 )
 def test_a_sound_mode_is_not_accused(make_mode, recwarn):
