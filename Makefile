@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -q
 SIM := --modestack-device=sim
 # torchvision needs the torch that it was built with, so it gets its own environment.
 VISION := .venv-vision
-BENCHMARKS := dispatch native growth fingerprint overlap sharded decoding tools building
+BENCHMARKS := dispatch native growth fingerprint overlap sharded decoding attaching tools building
 
 # The extension is built in the checkout, once for each Python. One build serves every torch.
 GATES := modestack/_torch/_gates
