@@ -132,7 +132,7 @@ class on_mesh(
 @functools.cache
 def _watch_what_no_mode_sees() -> None:
     watch_backward_passes()
-    preparations.append(hook_late_nodes)
+    preparations.append(functools.partial(hook_late_nodes, on_mesh))
     wrap_script_calls(run_script)
 
 

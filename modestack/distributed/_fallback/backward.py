@@ -94,9 +94,7 @@ class BackwardHooks:
 
     def hook_function(self, node: Node, block: ms.Mode) -> None:
         """Its backward is the user's Python, and needs the handlers as much as forward does."""
-        name = node.name().removesuffix("Backward")
-        autograd.metadata_of(node)[BackwardHooks] = True
-        label([node], Origin(name, strict=self.strict, backward=True))
+        claim_function(node, self.strict)
 
         # `Mode`'s own methods leave out the block's default device, which backward never had.
         def enter(_: Grads) -> None:
@@ -112,7 +110,7 @@ class BackwardHooks:
     def place_leaves_gradients(self, node: Node) -> None:
         """For a node that needs no fallback."""
         variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
-        node.register_hook(partial(_settled, variables, ()))
+        node.register_hook(partial(settled, variables, ()))
 
     def hook(self, node: Node) -> None:
         variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
@@ -127,7 +125,7 @@ class BackwardHooks:
             fallback := current_fallback(), _NodeFallbackMode
         ):
             self.hook_nodes(leaves(grads), fallback.first_node)  # A double backward will run these.
-        return _settled(variables, leaves(incoming, DTensor) if is_formula else (), grads)
+        return settled(variables, leaves(incoming, DTensor) if is_formula else (), grads)
 
 
 def is_unhooked_function(node: Node) -> bool:
@@ -137,12 +135,19 @@ def is_unhooked_function(node: Node) -> bool:
     return is_users and BackwardHooks not in autograd.metadata_of(node)
 
 
+def claim_function(node: Node, strict: Strict) -> None:
+    autograd.metadata_of(node)[BackwardHooks] = True
+    label([node], Origin(node.name().removesuffix("Backward"), strict=strict, backward=True))
+
+
 def in_users_backward() -> bool:
     node = autograd.current_node()
     return node is not None and BackwardHooks in autograd.metadata_of(node)
 
 
-def _settled(variables: Grads, like: Sequence[DTensor], grads: Grads, *_: Grads) -> Grads:
+def settled(variables: Grads, like: Sequence[DTensor], grads: Grads, *_: Grads) -> Grads:
+    """A node's `grads`, each as its leaf in `variables`, or else the next node, must have it."""
+
     def settle(grad: Tensor, variable: Tensor | None) -> Tensor:
         if variable is not None:
             return _placed_like(grad, variable)

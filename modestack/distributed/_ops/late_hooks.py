@@ -1,26 +1,57 @@
 """Nodes of a sharded graph that `on_mesh` never saw made, and that DTensor alone gets wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+import modestack as ms
 from modestack._callsite import users_line
 from modestack._torch import autograd, dtensor
 from modestack._torch.trees import leaves
 from modestack.distributed._base.origin import Origin, is_labelled, label
 from modestack.distributed._base.warn_at import warn_at
+from modestack.distributed._fallback.backward import claim_function, is_unhooked_function, settled
 from modestack.distributed._fallback.dispatch_mode import FallbackMode, replace_fallback
 from modestack.distributed._fallback.plan_costs import is_spread
+from modestack.distributed._ops.mesh_mode import MeshMode
 
 Grads = Sequence[Tensor | None]
 
 
-def hook_late_nodes(nodes: set[Node]) -> None:
+def hook_late_nodes(open_block: Callable[[DeviceMesh], MeshMode], nodes: set[Node]) -> None:
     for node in nodes:
         if autograd.takes_a_mean(node) and not is_labelled(node):
             _hook_loss(node)
+        elif autograd.is_compiled(node) or is_labelled(node):
+            for earlier, _ in node.next_functions:
+                if earlier is not None and is_unhooked_function(earlier):
+                    _hook_function(earlier, open_block)
+
+
+def _hook_function(node: Node, open_block: Callable[[DeviceMesh], MeshMode]) -> None:
+    """A user's function whose result went to a compiled graph, where no call of ours looked at it.
+
+    Only the gradient can say which mesh it is on, if it is on any.
+    """
+    opened: list[MeshMode] = []
+
+    def before(grads: Grads) -> None:
+        if distributed := leaves(grads, DTensor):
+            opened[:] = [ms.Mode.__enter__(open_block(dtensor.spec_of(distributed[0]).mesh))]
+
+    def after(grads: Grads, _: Grads) -> Grads:
+        if not opened:
+            return grads
+        ms.Mode.__exit__(opened.pop(), None, None, None)
+        return settled(variables, (), grads)
+
+    variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
+    claim_function(node, strict=False)
+    node.register_prehook(before)
+    node.register_hook(after)
 
 
 def _hook_loss(node: Node) -> None:

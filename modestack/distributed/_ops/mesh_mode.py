@@ -16,7 +16,8 @@ from typing_extensions import override
 
 import modestack as ms
 from modestack._torch import autograd, dtensor
-from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
+from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
+from modestack._torch.function_modes import DeviceContext, entries
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.layout import Layout, as_replicated, from_local, to_local
 from modestack.distributed._base.origin import (
@@ -28,6 +29,7 @@ from modestack.distributed._base.origin import (
 )
 from modestack.distributed._base.rank_checks import trust
 from modestack.distributed._base.report import is_reporting
+from modestack.distributed._compile.rules import trace
 from modestack.distributed._fallback.backward import (
     BackwardHooks,
     in_fallback,
@@ -124,7 +126,11 @@ class MeshMode(ms.Mode):
         return call.proceed()
 
     def _trace(self, call: ms.Call) -> Any:
-        break_graph()
+        if call.func in _METADATA:
+            return call.proceed()
+        # A mode below must see the user's call, and would be shown only the graph's node.
+        alone = all(isinstance(mode, (MeshMode, DeviceContext, ms.device)) for mode in entries())
+        return trace(call, may_compile=alone and not self.check)
 
     def _origin(self, call: ms.Call) -> Origin:
         module, site = (call.module_name, call.site) if is_reporting() else (None, None)
