@@ -191,6 +191,7 @@ CASES = {
     "expand": lambda x: x[:, :, None].expand(2, 4, 3, -1, 6).reshape(2, 12, -1, 6),
     "squeeze": lambda x: x[:1, :1].squeeze(),
     "unfold": lambda x: x.unfold(2, 3, 2),
+    "one window": lambda x: x.unfold(2, x.shape[2] - 1, 2),
     "im2col": lambda x: F.unfold(x, 3, padding=1),
     "col2im": lambda x: F.fold(F.unfold(x, 2, stride=2), x.shape[2:], 2, stride=2),
     "glu": lambda x: F.glu(x, 1),

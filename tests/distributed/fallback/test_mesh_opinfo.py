@@ -12,7 +12,7 @@ from helpers.ranks import DEVICE
 from modestack.distributed._fallback.tested_ops import TESTED
 
 # They address memory directly, or read a tensor argument's values in C++.
-MAY_RAISE = ("as_strided", "stft", "istft", "tensor_split")
+MAY_RAISE = ("as_strided", "tensor_split")
 
 # Each of these is wrong, in some release, if DTensor's rule is followed as it stands.
 TREACHEROUS = [

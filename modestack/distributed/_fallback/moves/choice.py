@@ -28,7 +28,8 @@ from modestack.distributed._fallback.planning import checked
 
 _FAMILIES = diagonals, factories, indexing, joins, reshapes, scans, shifts, slices, windows
 _RULES = {op: rule for family in _FAMILIES for op, rule in family.RULES.items()}
-_REWRITES = masks.REWRITES | patches.REWRITES | scans.REWRITES | shifts.REWRITES | slices.REWRITES
+_REWRITING = masks, patches, scans, shifts, slices, windows
+_REWRITES = {op: rewrite for family in _REWRITING for op, rewrite in family.REWRITES.items()}
 
 
 def by_moving(

@@ -1,5 +1,6 @@
 """`Tensor.unfold`: each rank fetches the run behind its own windows, and unfolds that."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from modestack.distributed._base.layout import Layout
 from modestack.distributed._base.transfer import Transfer
 from modestack.distributed._fallback.moves.rule import (
     Move,
+    Rewrite,
     Rule,
     as_view,
     layout_like,
@@ -65,7 +67,30 @@ def _unfold_backward(
     return target.wrap(summed if transfer is None else transfer.transposed.apply(summed))
 
 
+def _one_window(x: DTensor, dim: int, size: int, step: int) -> Any:
+    """The first rank would get all of it, so the window itself is divided."""
+    if not _is_only_window(x.shape, dim, size, step):
+        return NotImplemented
+    return x.narrow(dim, 0, size).unsqueeze(-1).transpose(dim % x.ndim, -1)
+
+
+def _one_window_backward(grad: DTensor, shape: list[int], dim: int, size: int, step: int) -> Any:
+    if not _is_only_window(shape, dim, size, step):
+        return NotImplemented
+    window = grad.transpose(dim % len(shape), -1).squeeze(-1)
+    return aten.slice_backward(window, shape, dim, 0, size, 1)
+
+
+def _is_only_window(shape: Sequence[int], dim: int, size: int, step: int) -> bool:
+    return -len(shape) <= dim < len(shape) and 1 < size <= shape[dim] < size + step
+
+
 RULES: dict[object, Rule] = {
     aten.unfold.default: _unfold,
     aten.unfold_backward.default: _unfold_backward,
+}
+
+REWRITES: dict[object, Rewrite] = {
+    aten.unfold.default: _one_window,
+    aten.unfold_backward.default: _one_window_backward,
 }
