@@ -22,10 +22,12 @@ from torch.distributed.tensor import DTensor
 
 from modestack._torch import dtensor
 from modestack._torch.autograd import is_view
+from modestack._torch.disable import without_torch_function
 from modestack._torch.dtensor import Spec
 from modestack.distributed._base.layout import dense_stride, memory_order
 from modestack.distributed._base.rank_checks import largest
 from modestack.distributed._fallback.redistribute import local_of, move
+from modestack.distributed._fallback.unseen_writes import warn_of_unseen_writes
 
 # Fills its first argument, or the region of it that the link covers, from its second.
 Fill = Callable[[Tensor, Tensor], object]
@@ -58,6 +60,7 @@ class _Family:
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
         self.count = 0
+        self.writes = 0  # those that have been passed on
         self.members: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
 
     def add(self, memory: _Memory) -> None:
@@ -114,6 +117,7 @@ def link_copy(
 
     `write_back` is None if the copy has some element twice, so that a write to it is an error.
     """
+    warn_of_unseen_writes(_writes_passed_on)
     storage = source.untyped_storage()
     memory = _memories.get(storage) or _Memory(storage, _Family(mesh), None)
     kept = storage if write_back is None else None
@@ -151,6 +155,15 @@ def has_gathered_copy(tensor: Tensor) -> bool:
     return local_of(tensor).untyped_storage() in _memories
 
 
+@without_torch_function
+def _writes_passed_on(tensor: Tensor) -> int | None:
+    if not has_gathered_copy(tensor):
+        return None
+    family = _memories[local_of(tensor).untyped_storage()].family
+    alive = [memory for memory in list(family.members.values()) if memory.storage() is not None]
+    return family.writes if len(alive) > 1 else None
+
+
 def is_copied_view(tensor: DTensor) -> bool:
     """Whether autograd takes `tensor` for a view, though its base has other memory."""
     if not _memories or not is_view(tensor):
@@ -165,6 +178,7 @@ def pass_on(written: Tensor) -> None:
         return
     storage = local_of(written).untyped_storage()
     changed = _memories[storage]
+    changed.family.writes += 1
     used = changed.family.in_use()
     if len(used) == 1:
         del _memories[storage]

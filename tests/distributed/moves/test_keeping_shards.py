@@ -1,6 +1,7 @@
 """What models do along the sharded dim gives no rank a whole activation, forward or backward."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
@@ -133,6 +134,23 @@ def test_a_write_through_windows_that_overlap_is_an_error(ms_mesh):
         assert_close(whole(windows), 2 * randn(9).unfold(0, 3, 1))
         with pytest.raises(NotImplementedError, match="Clone it first"):
             windows[2, 2].zero_()
+
+
+@pytest.mark.ranks(3)
+def test_a_write_outside_the_block_warns_if_a_view_or_its_base_would_miss_it(ms_mesh):
+    with warnings.catch_warnings(action="error"):
+        with on_mesh(ms_mesh):
+            x, unlinked = shard(randn(2, 9), 1), shard(randn(2, 9), 1)
+            view = x[:, 2:]
+            view += 1
+            x[0] = 0
+            unlinked[:, 2:].mul_(2)
+        unlinked.add_(1)
+        x.requires_grad_(False)
+    for write in (view.zero_, lambda: x.__imul__(2), lambda: x.__setitem__(0, 1.0)):
+        with pytest.warns(UserWarning, match="outside on_mesh") as caught:
+            write()
+        assert [w.filename for w in caught] == [__file__]
 
 
 @pytest.mark.ranks(4)
