@@ -128,8 +128,8 @@ def _attend_tile(tile: _Tile, options: Options, operands: Sequence[Any]) -> Tens
     query, key, value, mask = operands
     # torch's causal mask starts from the first query that it is given.
     if options.is_causal and tile.first:
-        shape = len(tile.rows), key.shape[ROWS]
-        future = query.new_full(shape, -math.inf).triu_(tile.first + 1)
+        future = query.new_zeros(len(tile.rows), key.shape[ROWS])
+        future[:, tile.first :].fill_(-math.inf).triu_(1)
         if mask is not None:
             future = future.where(mask, -math.inf) if mask.dtype == torch.bool else future + mask
         mask, options = future, options._replace(is_causal=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
-from modestack._torch.disable import without_torch_function
+from modestack._torch.disable import no_torch_function
 from modestack.distributed._base.grad_sync import replicated
 from modestack.distributed._base.layout import Layout, memory_order, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
@@ -40,17 +40,17 @@ def _convolve(call: ms.Call, transposed: bool) -> Any:
     if layout is None or (plan := planned(_plan, call, layout, operands, transposed)) is None:
         return NotImplemented
     stencil, halo_conv = plan
-    parts = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
-    # Autocast does not reach a backward of ours. Casting first also halves the halos.
-    local, weight, bias = _cast(parts, stencil.dtype)
-    if halo_conv is None or _has_subclass(weight, bias):
-        return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
-    # Only the last sharded dim is convolved without a window. Any before it get theirs first.
-    out = halo_conv.convolve(stencil.window(local, stencil.cuts[:-1]), weight, bias)
-    return stencil.crop(out, halo_conv.uncropped)
+    with no_torch_function():
+        parts = to_local(x, layout), *replicated(layout.all_groups, weight, bias)
+        # Autocast does not reach a backward of ours. Casting first also halves the halos.
+        local, weight, bias = _cast(parts, stencil.dtype)
+        if halo_conv is not None and not _has_subclass(weight, bias):
+            # Only the last sharded dim is convolved without a window. Others get theirs first.
+            out = halo_conv.convolve(stencil.window(local, stencil.cuts[:-1]), weight, bias)
+            return stencil.crop(out, halo_conv.uncropped)
+    return stencil.run(lambda x: call.proceed(input=x, weight=weight, bias=bias), local)
 
 
-@without_torch_function
 def _cast(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors]
 

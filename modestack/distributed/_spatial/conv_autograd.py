@@ -17,7 +17,6 @@ from torch import Tensor
 from typing_extensions import override
 
 from modestack._torch.autograd import Function
-from modestack._torch.disable import without_torch_function
 from modestack.distributed._spatial.halo_exchange import (
     Exchange,
     fetch,
@@ -80,7 +79,6 @@ class HaloConvolution:
             return None
         return HaloConvolution(stencil, exchange, fields[exchange.dim - 2], geometry)
 
-    @without_torch_function
     def convolve(self, local: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return cast(Tensor, _Convolve.apply(local, weight, bias, self))
 
