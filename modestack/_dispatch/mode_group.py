@@ -108,7 +108,10 @@ class ModeGroup(TorchFunctionMode):
         if index == start:
             return base
         if index not in self._lower:
-            self._lower[index] = ModeGroup(self.records[start:index], base)
+            # Slices spare each of many stacked modes a loop over those below it.
+            lower = ModeGroup((), base)
+            lower.records, lower.modes = self.records[:index], self.modes[:index]
+            self._lower[index] = lower
         return self._lower[index]
 
     @override
