@@ -8,25 +8,30 @@ from typing_extensions import override
 
 from modestack._devices.error_notes import note_mismatch
 from modestack._devices.factories import apply_device, keywords_for
-from modestack._devices.resolve import NOT_ACCELERATORS
+from modestack._devices.resolve import CPU, META
 from modestack._dispatch.device_mode import WATCHED, DeviceMode
 from modestack._dispatch.mode_group import ModeGroup
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_modes import DeviceContext, call_under
 from modestack._torch.gates import Rules
 
+_ON_CPU, _ON_META = {"device": CPU}, {"device": META}
+
 
 @skip_frame
 def factory_keywords(entry: DeviceContext, kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
     # A scope that ended while torch held its entry has a closed record, or else a bypass.
     if isinstance(entry, DeviceMode):
-        if entry.innermost and entry.innermost.closed:
+        if (innermost := entry.innermost) is not None and innermost.closed:
             return None
     elif "__torch_function__" in entry.__dict__:
         return None
     device = entry.device
-    if kwargs is None and device in NOT_ACCELERATORS:
-        return {"device": device}
+    if kwargs is None:  # The rule then has more to decide only for an accelerator.
+        if device is CPU:
+            return _ON_CPU
+        if device is META:
+            return _ON_META
     return keywords_for(device, kwargs)
 
 

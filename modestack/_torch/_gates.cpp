@@ -418,6 +418,10 @@ PyObject* add_function(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "OOOU", &target, &shown, &owner, &name)) return nullptr;
   bool fits = (is_method(target) || PyCFunction_CheckExact(target)) &&
               (PyType_Check(owner) || PyModule_Check(owner));
+  // A second import of modestack would otherwise take the first one's gate for the original.
+  if (PyCFunction_Type.tp_call != call_builtin) {
+    return PyErr_Format(PyExc_RuntimeError, "other code has replaced the call slot of builtins");
+  }
   if (!fits || method_count == std::size(methods)) return cannot_gate(target);
   MethodGate& gate = methods[method_count++];
   gate = {*definition_of(target), definition_of(target), Py_NewRef(target),
@@ -541,7 +545,7 @@ PyModuleDef module = {
 }  // namespace
 
 PyMODINIT_FUNC PyInit__gates() {
-  call_builtin = PyCFunction_Type.tp_call;
+  call_builtin = PyCMethod_Type.tp_call;  // This subtype keeps the original, whoever came first.
   torch_function_name = PyUnicode_InternFromString("__torch_function__");
   return torch_function_name ? PyModule_Create(&module) : nullptr;
 }

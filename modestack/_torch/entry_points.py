@@ -39,11 +39,11 @@ _NEVER_SHOWN = {
     "set_",
 }
 
-# Methods without an operator of their name, by whether they take an operand.
+# Methods that have no operator of their name in some release, by whether they take an operand.
 _UNARY = (
     "__bool__ __complex__ __float__ __index__ __int__ __invert__ _is_view bfloat16 bool byte char "
-    "cpu cuda data_ptr double element_size float half int long ndimension nelement short tolist "
-    "type untyped_storage xpu"
+    "cpu cuda data_ptr dim double element_size float get_device half has_names int is_contiguous "
+    "long ndimension nelement numel short storage_offset tolist type untyped_storage xpu"
 )
 _BINARY = (
     "__add__ __eq__ __floordiv__ __ge__ __gt__ __iadd__ __idiv__ __ifloordiv__ __imod__ __imul__ "

@@ -105,6 +105,8 @@ def in_handler() -> bool:
 
 def scope_passed(func: object, handler: object) -> DeviceContext | None:
     """The innermost `with torch.device` that this call of `func` met on its way to `handler`."""
+    if DeviceContext.__torch_function__ is handler:  # After `install()` it meets none.
+        return None
     found, code = None, getattr(handler, "__code__", None)
     frame = sys._getframe(2).f_back  # Frame 2 is `handler`'s own.
     # A second frame of `handler` is an earlier call, inside which this one is made.

@@ -88,7 +88,7 @@ def turn_on(rules: Rules) -> None:
         gate = _python_gate()
         # Torch would otherwise take it for a function of `torch.nn.functional`'s that modes see.
         torch.overrides.get_ignored_functions().add(gate)
-        _rebind(torch.overrides.handle_torch_function, gate)
+        _rebind(gate.__self__, gate)
 
 
 def turn_off() -> None:

@@ -52,6 +52,8 @@ def test_a_transformed_model_gives_the_same_values_and_gradients(tool):
         y = function(x)
         return y, torch.autograd.grad(y.sum(), x)
 
+    if tool in ("script", "trace") and not hasattr(torch.jit, tool):
+        pytest.skip("this torch has no TorchScript")
     model, x = Model(), torch.randn(2, 4, requires_grad=True)
     expected = run(model)
     with idle_stack(True):
@@ -61,7 +63,7 @@ def test_a_transformed_model_gives_the_same_values_and_gradients(tool):
     assert_close(run(transformed), expected)
 
 
-def test_compiled_code_that_looks_into_a_python_function_shows_a_subclass_the_call():
+def test_compiled_code_that_looks_into_a_python_function_treats_a_subclass_as_before():
     class Doubling(Tensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -71,10 +73,15 @@ def test_compiled_code_that_looks_into_a_python_function_shows_a_subclass_the_ca
     def function(x):
         return F.softsign(x) + torch.functional.atleast_1d(x)
 
+    def compiled():
+        torch.compiler.reset()
+        return torch.compile(function, backend="eager", fullgraph=True)(x)
+
     x = torch.ones(2).as_subclass(Doubling)
-    expected = function(x)
+    ms.uninstall()
+    expected = compiled()
     ms.install(native=True)
-    assert_close(torch.compile(function, backend="eager", fullgraph=True)(x), expected)
+    assert_close(compiled(), expected)
 
 
 def test_a_gated_function_keeps_its_identity_hash_pickle_and_documentation():

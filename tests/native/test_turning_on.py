@@ -82,6 +82,12 @@ def test_it_stays_off_if_anything_is_unexpected(reason, monkeypatch):
     assert not is_on()
 
 
+def test_a_second_copy_of_modestack_stays_off_while_the_first_is_on(monkeypatch):
+    ms.install(native=True)
+    monkeypatch.setattr(gates, "_prepare", functools.cache(gates._prepare.__wrapped__))
+    assert "other code has replaced" in gates.why_off() and is_on()
+
+
 def memory_of_slots():
     """The bytes of each object that a gate writes to, less its reference count."""
     targets = [found.target for found in (*entry_points.functions(), *entry_points.properties())]
