@@ -64,4 +64,5 @@ class _Dtypes(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         is_torchs = isinstance(node.value, ast.Name) and node.value.id == "torch"
         value: Any = vars(torch).get(node.attr) if is_torchs else None  # `getattr` may import.
-        return ast.Constant(value) if isinstance(value, torch.dtype) else node
+        is_dtype = isinstance(value, torch.dtype)
+        return ast.Constant(value) if is_dtype else node

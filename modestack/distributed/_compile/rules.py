@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack._torch.dynamo import break_graph, constant
 from modestack._torch.graph_nodes import in_users_function
-from modestack._torch.operators import OpOverload, OpOverloadPacket, operators_named
+from modestack._torch.operators import operators_named
 from modestack._torch.patch_points import is_fullgraph
+from modestack._torch.schemas import is_operator
 from modestack._torch.trees import leaves
 from modestack.distributed._compile.node import name_for, node
 from modestack.distributed._fallback.rng import may_draw
@@ -77,9 +78,9 @@ def _options(kind: str, call: ms.Call, ndim: int) -> tuple[str, Any]:
         return "along", (-1,)
     if kind == "along a shape":
         return "along", tuple(range(-len(call["normalized_shape"]), 0))
-    if kind == "along none" and call["max_norm"] is None:
-        if not (call["scale_grad_by_freq"] or call["sparse"]):
-            return "along", ()
+    if kind == "along none":
+        is_plain = call["max_norm"] is None and not (call["scale_grad_by_freq"] or call["sparse"])
+        return ("along" if is_plain else "none"), ()
     if kind == "padding":
         return "along", tuple(range(-(len(call["pad"]) // 2), 0))
     if kind == "by sample":
@@ -100,11 +101,11 @@ def _may_draw(func: Callable[..., Any]) -> bool:
 
 @constant
 def _kind_of(func: Callable[..., Any], name: str) -> str:
-    """Empty if there is no rule, as for a function of the user's that shares a name with torch's."""
+    """Empty if there is no rule, as for a user's function that shares a name with torch's."""
     owner = getattr(func, "__objclass__", func)
     if not (getattr(owner, "__module__", None) or "").startswith("torch"):
         return ""
-    if isinstance(func, (OpOverload, OpOverloadPacket)):  # Their arguments go by other names.
+    if is_operator(func):  # Their arguments go by other names.
         return ""
     name = name.strip("_")
     if name in _KINDS:
