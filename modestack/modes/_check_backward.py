@@ -6,6 +6,7 @@ not raise where it finds one. It hands the blame to the next nodes along with th
 error comes when the NaN leaves the hooked nodes, as it does on its way into a `.grad`.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from modestack._torch.autograd import (
 from modestack._torch.disable import no_torch_function
 from modestack._torch.trees import leaves
 from modestack.modes._flaws import Flaw, largest, worst
+from modestack.modes._instances import instances
 
 BACKWARD = "Backward"
 """How a message starts. The mode puts the function's name there, if it saw the call."""
@@ -40,6 +42,7 @@ class _Blame(NamedTuple):
     flaw: Flaw
     story: str
     is_excused: bool
+    may_be_scaled: bool = False
 
 
 class GradientChecks:
@@ -52,6 +55,20 @@ class GradientChecks:
         """The latest of those that was taken for a loss scaler's overflow."""
         self.latest: str | None = None
         """The latest NaN that was handed on to another node."""
+        self._has_sought_scaler = False
+
+    def doubt(self, story: str) -> None:
+        """A gradient that was let through for a loss scaler's sake has left the hooked nodes."""
+        if self._has_sought_scaler:
+            return
+        self._has_sought_scaler = True
+        if not any(scaler.is_enabled() for scaler in instances(torch.amp.GradScaler)):
+            warnings.warn(
+                f"{BACKWARD} made {story}. CheckFinite lets that pass, since a loss scaler makes "
+                "float16 gradients overflow on purpose. Unless you use one, this is a fault.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def watch(self, nodes: Iterable[Node], source: Source, inf: bool) -> None:
         for node in nodes:
@@ -91,6 +108,8 @@ class _Hook:
                 hook._received.append((current_backward(), blame._replace(flaw=flaw)))
             elif flaw >= self._raises_for and not blame.is_excused:
                 raise FloatingPointError(f"{BACKWARD} made {blame.story}")
+            elif flaw >= self._raises_for and blame.may_be_scaled:
+                self._checks.doubt(blame.story)
         if blame.flaw >= self._raises_for and not blame.is_excused:
             self._checks.latest = blame.story
 
@@ -116,15 +135,16 @@ class _Hook:
             story = f"{flaw.word} from finite inputs, {place}"
 
         if earlier is not None:
-            return _Blame(flaw, story, earlier.is_excused or source.is_ignored)
-        if _may_be_scaled(made, given):
+            may_be_scaled = earlier.may_be_scaled and not source.is_ignored
+            return _Blame(flaw, story, earlier.is_excused or source.is_ignored, may_be_scaled)
+        if may_be_scaled := _may_be_scaled(made, given):
             checks.overflow = story
         elif not source.is_ignored:
             # Blame does not pass through nodes without a hook, or out of a reentrant checkpoint.
             has_gap = bool(incoming) or function_class(node) is not None
             return _Blame(flaw, story, has_gap and checks.excused > self._excused_before)
         checks.excused += 1
-        return _Blame(flaw, story, True)
+        return _Blame(flaw, story, True, may_be_scaled and not source.is_ignored)
 
 
 def _may_be_scaled(made: object, given: object) -> bool:

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from modestack._torch.autograd import (
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.names import name_of
-from modestack._torch.reading import is_dtensor
+from modestack._torch.reading import is_dtensor, is_plain
 from modestack._torch.running import inside
 from modestack._torch.trees import leaves
 from modestack.modes._addresses import Addresses, Patterns, as_patterns
@@ -33,6 +34,9 @@ from modestack.modes._flaws import Flaw, is_float, worst
 from modestack.modes._results import ALLOCATING, fill_fresh, given_by, written
 
 _PROPERTY = ("__get__", "__set__", "__delete__")
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+# With `beta=0` these do not read their first argument, for which attention passes `torch.empty`.
+_WITH_BETA = ("addbmm", "addmm", "addmv", "addr", "baddbmm")
 _FUNCTIONS = 64  # This many runs of an `autograd.Function` may wait for their results to be used.
 
 
@@ -45,6 +49,33 @@ class _State:
         self.gradients = GradientChecks()
         self.infinity: str | None = None
         self.functions: dict[int, Source] = {}
+        self.weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def note_alias(self, tensor: object, alias: Tensor) -> None:
+        """Many optimizers write into `weight.data`, which is no `Parameter`."""
+        with no_torch_function():
+            if isinstance(tensor, nn.Parameter) and is_plain(alias):
+                self.weights.add(alias.untyped_storage())
+
+    def is_update_of_weights(self, target: object) -> bool:
+        """Once an overflow has been let through, an update that is written by hand counts too."""
+        with no_torch_function():
+            has_weights = any(
+                isinstance(t, nn.Parameter) or (is_plain(t) and t.untyped_storage() in self.weights)
+                for t in leaves(target)
+            )
+        return has_weights and (self.gradients.overflow is not None or inside("torch.optim."))
+
+    def is_update_of_sound_weights(self, target: object) -> bool:
+        """A NaN that got past every check, such as one in a gradient set by hand, stops here."""
+        return self.is_update_of_weights(target) and worst(target, all_shards=True) < Flaw.NAN
+
+    def error_for_weights(self, call: ms.Call) -> FloatingPointError:
+        overflow = self.gradients.overflow
+        cause = f" Earlier, backward made {overflow}." if overflow else ""
+        return FloatingPointError(
+            f"{name_of(call.func)} wrote NaN into weights, at {call.site}.{cause}"
+        )
 
 
 class CheckFinite(ms.Mode):
@@ -105,15 +136,20 @@ class CheckFinite(ms.Mode):
 
     @ms.handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
     @ms.handles(torch.from_file, torch.as_strided, Tensor.as_strided_, Tensor.view, Tensor.set_)
-    @ms.handles(Tensor.resize_, Tensor.resize_as_, Tensor.__getitem__)
+    @ms.handles(Tensor.resize_, Tensor.resize_as_, Tensor.__getitem__, Tensor.detach)
     def expose(self, call: ms.Call) -> Any:
         """These compute nothing: they show values that came from elsewhere."""
         if is_dynamo_compiling():
             break_graph()
-        first = next_node_number()
+        state, first = self._state, next_node_number()
+        if call.func == _SET_DATA and state.is_update_of_sound_weights(call.args[0]):
+            if worst(call.args[1], all_shards=True) is Flaw.NAN:
+                raise state.error_for_weights(call)
         result = call.proceed()
+        if call.func == _GET_DATA or call.func is Tensor.detach:
+            state.note_alias(call.args[0], result)
         if (given := given_by(call, result)) is not None:
-            self._watch(call, self._state.addresses.next(call), leaves(given), first)
+            self._watch(call, state.addresses.next(call), leaves(given), first)
         return result
 
     @ms.handles(Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -149,11 +185,13 @@ class CheckFinite(ms.Mode):
         inputs = [*call.args, *[value for key, value in call.kwargs.items() if key != "out"]]
         if name in ("copy_", "fill_"):  # What the target held is no input.
             del inputs[0]
+        elif call.name in _WITH_BETA and _is_zero(call.get("beta")):
+            del inputs[[value is call["input"] for value in inputs].index(True)]
         # Most results are finite, so read the inputs first only if the call may overwrite them.
         target = written(call)
         may_write = target is not None or not inspect.isroutine(call.func)
         before = worst(inputs, all_shards=True) if may_write else None
-        spreads_to_weights = before is Flaw.NAN and _is_update_of_sound_weights(target)
+        spreads_to_weights = before is Flaw.NAN and self._state.is_update_of_sound_weights(target)
         first = next_node_number()
         result = call.proceed()
         if (given := given_by(call, result)) is None:
@@ -182,9 +220,8 @@ class CheckFinite(ms.Mode):
             )
             error.add_note(f"Its address is {address}.")
             raise error
-        if _is_update_of_weights(written(call)):
-            cause = f" Earlier, backward made {overflow}." if overflow else ""
-            raise FloatingPointError(f"{name} wrote NaN into weights, at {call.site}.{cause}")
+        if state.is_update_of_weights(written(call)):
+            raise state.error_for_weights(call)
         # Gradients that overflowed under a loss scaler are clipped before the step is skipped.
         with no_torch_function():
             is_between_steps = call.module is None and not any(t.requires_grad for t in outputs)
@@ -209,7 +246,8 @@ class CheckFinite(ms.Mode):
             state.functions[first - 1] = source(f"the Function that calls {name_of(call.func)}")
             if len(state.functions) > _FUNCTIONS:
                 state.functions.pop(next(iter(state.functions)), None)
-        if nodes := nodes_since(outputs, first):
+        # Asking for `grad_fn` raises for some views, such as one that was made under `no_grad`.
+        if next_node_number() > first and (nodes := nodes_since(outputs, first)):
             state.gradients.watch(nodes, source(name_of(call.func)), self.inf)
             for earlier, _ in (edge for node in nodes for edge in node.next_functions):
                 if earlier is not None and function_class(earlier) is not None:
@@ -229,11 +267,5 @@ class CheckFinite(ms.Mode):
             self._state.gradients.watch([node], seen or otherwise(name), self.inf)
 
 
-def _is_update_of_weights(target: object) -> bool:
-    tensors = leaves(target)
-    return any(isinstance(t, nn.Parameter) for t in tensors) and inside("torch.optim.")
-
-
-def _is_update_of_sound_weights(target: object) -> bool:
-    """A NaN that got past every check, such as one in a gradient set by hand, stops here."""
-    return _is_update_of_weights(target) and worst(target, all_shards=True) < Flaw.NAN
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int | float) and value == 0

@@ -148,6 +148,7 @@ def test_a_mask_of_minus_infinity_excuses_no_nan(ms_device, fused):
 
 
 @pytest.mark.parametrize("how", ["block", "attached"])
+@pytest.mark.filterwarnings("error:.*loss scaler")
 def test_a_loss_scaler_may_overflow_until_it_finds_its_scale(ms_device, how):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)).to(ms_device)
@@ -168,15 +169,64 @@ def test_a_loss_scaler_may_overflow_until_it_finds_its_scale(ms_device, how):
         Length()(zeros(ms_device, dtype=torch.float16)).backward()
 
 
-@pytest.mark.parametrize("make", [torch.optim.SGD, partial(torch.optim.Adam, foreach=True)])
-def test_a_nan_that_got_past_backward_stops_at_the_weights(make):
+BY_HAND = [
+    lambda weight: torch.no_grad()(weight.sub_)(weight.grad),
+    lambda weight: weight.data.sub_(weight.grad),
+    lambda weight: weight.detach().view(-1).sub_(weight.grad),
+    lambda weight: setattr(weight, "data", weight.data - weight.grad),
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*loss scaler")
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda weight: torch.optim.SGD([weight]).step(),
+        lambda weight: torch.optim.Adam([weight], foreach=True).step(),
+        *BY_HAND,
+    ],
+)
+def test_a_nan_that_got_past_backward_stops_at_the_weights(update):
     weight = nn.Parameter(torch.zeros(3, dtype=torch.float16))
     with CheckFinite():
-        (
-            Length()(weight) * 100
-        ).backward()  # This looks like a scaled loss, but no step is skipped.
+        # This looks like a scaled loss, but no step is skipped.
+        (Length()(weight) * 100).backward()
         with pytest.raises(FloatingPointError, match=r"NaN into weights.*Tensor\.sqrt"):
-            make([weight]).step()
+            update(weight)
+
+
+class OldSGD(torch.optim.Optimizer):
+    def __init__(self, weight, update):
+        super().__init__([weight], {})
+        self.update = partial(update, weight)
+
+    def step(self):
+        self.update()
+
+
+@pytest.mark.parametrize("update", BY_HAND)
+def test_an_optimizer_that_goes_through_data_is_stopped_too(ms_device, update):
+    weight = nn.Parameter(zeros(ms_device))
+    weight.grad = torch.full_like(weight, math.nan)
+    with CheckFinite(), pytest.raises(FloatingPointError, match="NaN into weights"):
+        OldSGD(weight, update).step()
+
+
+def test_a_nan_in_float16_is_reported_if_there_is_no_loss_scaler(ms_device, monkeypatch):
+    # The scalers of earlier tests may not have been collected yet.
+    monkeypatch.setattr(torch.amp.GradScaler, "is_enabled", lambda scaler: False)
+    net = model()
+    with ms.attach(net, CheckFinite()), pytest.warns(RuntimeWarning, match=r"1:sqrt\[0\]"):
+        (net(zeros(ms_device, dtype=torch.float16)) * 100).backward()
+
+
+def test_a_view_that_was_made_without_gradients_may_be_read_after_its_base_has_changed():
+    base = zeros() + 1
+    with torch.no_grad():
+        view = base[:2]
+    base.mul_(3)
+    with CheckFinite(), torch.no_grad():
+        assert view.contiguous().tolist() == [3, 3]
 
 
 def test_its_hooks_keep_nothing_alive():

@@ -104,3 +104,19 @@ def test_it_adds_nothing_that_a_plain_checkpoint_would_miss():
     torch.testing.assert_close(
         torch.autograd.grad(y.sum(), x), torch.autograd.grad(x.exp().sin().sum(), x)
     )
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: torch.baddbmm(torch.empty(1, 1, 1), a[None], b[None], beta=0),
+        lambda a, b: torch.addmm(mat1=a, mat2=b, input=torch.empty(1, 1), beta=0.0),
+        lambda a, b: torch.empty(1, 1).addmm_(a, b, beta=0),
+    ],
+)
+def test_uninitialised_memory_that_a_call_does_not_read_excuses_no_nan(product):
+    a, b = torch.full((1, 2), torch.inf), torch.tensor([[1.0], [-1.0]])
+    with CheckFinite():
+        assert product(torch.ones(1, 2), b) == 0
+        with pytest.raises(FloatingPointError, match=r"addb?mm.* made NaN"):
+            product(a, b)
