@@ -14,18 +14,18 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from modestack._carry import attached
 from modestack._carry.checkpoint import Recompute, is_carried
+from modestack._torch import checkpoints
 from modestack._torch.dynamo import called_by_graph
 from modestack._torch.patch_points import CheckpointFrame, rewrap_recomputed
 
 _lock = threading.Lock()
-_installed = False
 _originals: dict[tuple[type, str], Any] = {}
 
 
 def _recompute_for(function: Callable[..., Any]) -> Recompute | None:
-    if is_carried(function) or not (_installed or attached.attachments()):
+    if is_carried(function) or not (checkpoints.all_are_carried or attached.attachments()):
         return None
-    return Recompute(attached_only=not _installed)
+    return Recompute(attached_only=not checkpoints.all_are_carried)
 
 
 def _reentrant_forward(original: Any) -> Any:
@@ -65,10 +65,10 @@ _PATCHES = {
 
 def update(installed: bool | None = None) -> None:
     """Patches torch, or puts it back, as `install()` and the attached modes now need."""
-    global _installed
     with _lock:
-        _installed = _installed if installed is None else installed
-        wanted = _installed or attached.attachments()
+        if installed is not None:
+            checkpoints.all_are_carried = installed
+        wanted = checkpoints.all_are_carried or attached.attachments()
         for (owner, name), replace in _PATCHES.items():
             if wanted and (owner, name) not in _originals:
                 _originals[owner, name] = vars(owner)[name]

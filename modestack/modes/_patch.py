@@ -16,9 +16,10 @@ import modestack as ms
 from modestack._callsite import warn
 from modestack._patterns import matcher
 from modestack._torch.autograd import current_backward, in_function_forward
+from modestack._torch.checkpoints import uncarried_checkpoint, uncarried_composable_checkpoint
+from modestack._torch.custom_functions import differentiated_function, is_foreign_checkpoint
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
-from modestack._torch.running import inside
 from modestack._torch.trees import leaves, replaced
 from modestack.modes._addresses import Addresses, nearest, uncounted
 from modestack.modes._results import given_by, mapped, shaped_like, written
@@ -26,7 +27,6 @@ from modestack.modes._trace import Trace
 
 _CALL_NAME = re.compile(r".*:(\w+)\[[^:]*")
 _REMEMBERED = 10_000  # This many addresses are remembered, to suggest the nearest.
-_CHECKPOINT = "torch.utils.checkpoint"
 # In place, these change the tensor itself and not its values, so a copy cannot stand in for it.
 _RESHAPING = (
     *("as_strided", "detach", "rename", "requires_grad", "resize", "resize_as", "set"),
@@ -69,7 +69,7 @@ class Patch(ms.Mode):
         self._addresses = Addresses()
         self._seen: set[str] = set()
         self._used: set[str] = set()
-        self._is_recomputed = False
+        self._checkpoint_around = id(None)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -89,7 +89,6 @@ class Patch(ms.Mode):
 
     @override
     def for_recompute(self) -> Self:
-        self._is_recomputed = True
         other = copy.copy(self)
         other._addresses = self._addresses.for_recompute()
         return other
@@ -101,7 +100,7 @@ class Patch(ms.Mode):
         if not self._attachments:  # An attached mode is entered at every run of a chosen module.
             self._start()
             # A block inside a checkpoint is a part of what is recomputed.
-            self._is_recomputed = inside(_CHECKPOINT)
+            self._checkpoint_around = id(_uncarried())
         return super().__enter__()
 
     @override
@@ -156,19 +155,36 @@ class Patch(ms.Mode):
         if not keys:
             return None
         self._used.update(keys)
-        if not self._is_recomputed and not self._attachments and _will_be_recomputed():
+        self._warn_of_wrong_gradients(address)
+        return address, [self._patches[key] for key in keys]
+
+    def _warn_of_wrong_gradients(self, address: str) -> None:
+        if in_function_forward():
+            cls = differentiated_function()
+            # Other libraries' checkpoints are Functions, in which modules turn us on again.
+            if cls and not (self._attachments and is_foreign_checkpoint(cls)):
+                warn(
+                    f"Patch changed {address} inside {cls.__name__}, an autograd.Function whose "
+                    "backward knows nothing of that, so gradients will be wrong. Patch a call "
+                    "outside it, or run under torch.no_grad().",
+                    UserWarning,
+                )
+        elif not torch.is_grad_enabled():
+            return
+        if self._attachments or current_backward() >= 0:
+            return
+        if (checkpoint := _uncarried()) is not None and id(checkpoint) != self._checkpoint_around:
             warn(
                 f"Patch changed {address} inside a checkpoint whose recompute will run without it, "
                 "so gradients will be wrong. Call modestack.install() first, or use "
                 "modestack.attach or modestack.checkpoint.",
                 UserWarning,
             )
-        return address, [self._patches[key] for key in keys]
 
 
-def _will_be_recomputed() -> bool:
-    may_train = torch.is_grad_enabled() or in_function_forward()
-    return may_train and current_backward() < 0 and inside(_CHECKPOINT)
+def _uncarried() -> object:
+    """The innermost checkpoint whose recompute will lack the modes that are on, if there is one."""
+    return uncarried_checkpoint() or uncarried_composable_checkpoint()
 
 
 @contextlib.contextmanager

@@ -82,6 +82,49 @@ def test_a_recompute_that_would_miss_the_patch_is_reported(reentrant):
         net(x)
 
 
+@pytest.mark.parametrize("case", ["after ours", "around ours", "beside an attached mode"])
+def test_no_other_checkpoint_or_mode_hides_that_report(case):
+    net, x = Net(), inputs().requires_grad_()
+    torchs = partial(checkpoint, use_reentrant=False)
+    with ms.attach(Net(), ms.Mode()) if case == "beside an attached mode" else ms.use():
+        with Patch({"blocks.1:add[0]": edit}):
+            if case == "after ours":
+                ms.checkpoint(net, x)
+            with pytest.warns(UserWarning, match="gradients will be wrong"):
+                torchs(partial(ms.checkpoint, net) if case == "around ours" else net, x)
+
+
+def test_a_checkpoint_that_hooks_start_is_reported_too():
+    from torch.distributed._composable import checkpoint as composable
+
+    net = Net()
+    composable(net.blocks[1])
+    with pytest.warns(UserWarning, match="gradients will be wrong"):
+        with Patch({"blocks.1:add[0]": edit}):
+            net(inputs())
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+
+
+def test_a_patch_that_a_functions_own_backward_would_miss_is_reported():
+    x = torch.ones(1, requires_grad=True)
+    with Patch({"*:mul[*]": lambda result: result + 2}):
+        with pytest.warns(UserWarning, match="inside Square.*gradients will be wrong"):
+            Square.apply(x)
+        assert Square.apply(x.detach()) == 3
+        with torch.no_grad():
+            assert Square.apply(x) == 3
+
+
 def test_gradients_reach_what_the_patch_brings_in():
     scale = torch.ones((), requires_grad=True)
     with Patch({":pow[0]": lambda result: result * scale}):
