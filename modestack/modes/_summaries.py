@@ -13,7 +13,7 @@ import array
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,16 +32,28 @@ class Summary(NamedTuple):
     min: float
     max: float
     sketch: Sequence[float]
-    """A NaN or an infinity counts as a small number here."""
+    """A NaN, an infinity or a mask's value counts as a small number here."""
     device_type: str
     dtype: torch.dtype
     """Where and in what the sketch was computed."""
 
-    def distance(self, other: "Summary", size: int, rtol: float, atol: float) -> float | None:
-        """About the root mean square of the difference, or None if it is within the tolerance."""
+    def distance(
+        self, other: "Summary", size: int, rtol: float, atol: float, dtypes: Sequence[torch.dtype]
+    ) -> float | None:
+        """About the root mean square of the difference, or None if it is within the tolerance.
+
+        `dtypes` are those of the two tensors.
+        """
         scale = math.sqrt(size)
         distance = math.dist(self.sketch, other.sketch) / scale
-        ends = (self.min, other.min), (self.max, other.max)
+        ours, theirs = map(_masked_up_to, dtypes)
+        ends = []
+        for a, b in (self.min, other.min), (self.max, other.max):
+            # Each dtype has its own value for a mask, and a score added to it may make it -inf.
+            if not (a <= ours and b <= theirs):
+                ends.append((a, b))
+            elif ours == theirs and math.isinf(a) != math.isinf(b):
+                return distance
         # One wild value moves an end, though it may be lost in the mean of a million.
         largest = max((abs(b) for _, b in ends if math.isfinite(b)), default=0)
         ends_agree = all(
@@ -74,7 +86,7 @@ class Summaries:
         is_cpu = values.is_cpu
         # On the cpu, the copy to float64 would take longer than the rest. There we can also look
         # at the values, to see whether their sums fit in float32.
-        if is_cpu and values.dtype is torch.float32 and _SMALL < size <= PIECE:
+        if is_cpu and values.dtype is torch.float32 and _SMALL < size <= PIECE and _is_mv_exact():
             values = values.contiguous()
             least, most = map(float, values.aminmax())
             if least > -1e30 and most < 1e30 and max(most, -least) > 1e-30:
@@ -125,9 +137,27 @@ def _summarise(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return lows.amin(), highs.amax(), _weights(values.device, dtype, len(sketches)) @ sketches
     wide = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
     low, high = wide.aminmax()
-    # A mask of -inf must hide neither the values beside it nor its own shape.
+    # A mask must hide neither the values beside it nor its own shape.
     wide.nan_to_num_(nan=math.pi, posinf=math.e, neginf=-math.e)
+    if (limit := _masked_up_to(values.dtype)) > -math.inf:
+        torch.threshold_(wide, limit, -math.e)
     return low, high, _sketch(wide, size)
+
+
+@functools.cache
+def _masked_up_to(dtype: torch.dtype) -> float:
+    """Transformers mask with a dtype's least value, and then add scores to it."""
+    return (
+        0.99 * torch.finfo(dtype).min
+        if dtype.is_floating_point and dtype.itemsize > 1
+        else -math.inf
+    )
+
+
+def _is_mv_exact() -> bool:
+    """`set_float32_matmul_precision` lets the cpu multiply in fewer bits too."""
+    backend: Any = torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")
 
 
 def _sketch(values: Tensor, size: int) -> Tensor:

@@ -66,6 +66,7 @@ class Trace(ms.Mode):
     @override
     def __enter__(self) -> Self:
         self._addresses.restart()
+        self._maker.forget()
         return super().__enter__()
 
     @override
@@ -147,7 +148,11 @@ class Trace(ms.Mode):
         rtol, atol = 1e-5 if rtol is None else rtol, 1e-8 if atol is None else atol
         if not (rtol >= 0 and atol >= 0):
             raise ValueError(f"a tolerance must be 0 or more, but rtol={rtol} and atol={atol}")
-        ours, theirs = self._read(), other._read()
+        # To checkpoint a model, transformers adds a `requires_grad_`, which changes no value.
+        ours, theirs = (
+            [row for row in trace._read() if ":requires_grad[" not in row.address]
+            for trace in (self, other)
+        )
         unread: list[str] = []
         found = None
         for index, (a, b) in enumerate(itertools.zip_longest(ours, theirs)):
@@ -162,6 +167,12 @@ class Trace(ms.Mode):
                 break
             if not _trace_rows.can_compare(a, b):
                 unread.append(a.address)
+        if not ours and not theirs:
+            warnings.warn(
+                "Neither Trace has seen a call, so nothing was compared. A block covers only its "
+                "own thread, and an attached Trace only the chosen modules that run.",
+                stacklevel=2,
+            )
         if unread:
             warnings.warn(
                 f"The values of {len(unread)} results were not compared, the first at {unread[0]}: "

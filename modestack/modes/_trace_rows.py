@@ -14,6 +14,7 @@ import modestack as ms
 from modestack._torch.disable import no_torch_dispatch
 from modestack._torch.has_values import jit_tracing
 from modestack._torch.reading import is_dtensor, is_plain, no_transforms, readable
+from modestack._torch.tensor_state import write_count
 from modestack.modes._results import written
 from modestack.modes._summaries import PIECE, Pending, Summaries, Summary
 
@@ -43,6 +44,7 @@ class _Latest(NamedTuple):
 
     id: int
     storage: "weakref.ref[torch.UntypedStorage]"
+    writes: int | None
     row: Row
 
 
@@ -52,6 +54,10 @@ class RowMaker:
     def __init__(self) -> None:
         self._summaries = Summaries()
         self._latest: _Latest | None = None
+
+    def forget(self) -> None:
+        """While the mode is off, anything may write into the latest result."""
+        self._latest = None
 
     def row(self, call: ms.Call, address: str, site: str, tensor: Tensor) -> Row:
         latest, self._latest = self._latest, None
@@ -68,7 +74,8 @@ class RowMaker:
         row = Row(address, site, tuple(tensor.shape), dtype, None, size, summary)
         # What a factory makes may next be filled by a kernel that no mode sees, such as Triton's.
         if isinstance(source, Tensor) and ":new" not in address and "_like[" not in address:
-            self._latest = _Latest(id(tensor), weakref.ref(tensor.untyped_storage()), row)
+            storage = weakref.ref(tensor.untyped_storage())
+            self._latest = _Latest(id(tensor), storage, write_count(tensor), row)
         return row
 
     def _unusual_row(self, address: str, site: str, tensor: Tensor) -> Row:
@@ -93,6 +100,8 @@ def _is_unchanged(call: ms.Call, tensor: Tensor, latest: _Latest) -> bool:
         return False
     # An id may be reused. The sketch of a tensor in several pieces depends on its shape.
     if source.untyped_storage() is not latest.storage() or latest.row.size > PIECE:
+        return False
+    if write_count(source) != latest.writes:  # Backward, for one, writes unseen.
         return False
     if tensor is source:  # A library's operator may write, whatever its name is.
         return written(call) is None and inspect.isroutine(call.func)
@@ -151,7 +160,7 @@ def contrast(ours: Row, theirs: Row, rtol: float, atol: float, dtypes: bool) -> 
         return None
     if not any(row.dtype.is_floating_point or row.dtype.is_complex for row in (ours, theirs)):
         rtol = atol = 0  # Token 20001 is not close to token 20000.
-    distance = a.distance(b, ours.size, rtol, atol)
+    distance = a.distance(b, ours.size, rtol, atol, (ours.dtype, theirs.dtype))
     if distance is None:
         return None
     return (

@@ -292,3 +292,63 @@ def test_bad_arguments_are_refused():
         Trace().first_difference({})
     with pytest.raises(ValueError, match="0 or more"):
         Trace().first_difference(Trace(), rtol=-1)
+
+
+@pytest.mark.parametrize("scope", [torch.no_grad, torch.inference_mode])
+def test_a_write_between_two_chosen_modules_is_noticed(scope):
+    net = nn.Sequential(nn.Tanh(), nn.Identity(), nn.Flatten(0))
+
+    def run(change):
+        net[1].forward = lambda x: x.add_(change)
+        with scope(), ms.attach(net, trace := Trace(), where=["0", "2"]):
+            net(inputs())
+        return trace
+
+    assert run(0).first_difference(run(1)).address == "2:flatten[0]"
+
+
+def test_a_write_that_it_does_not_see_is_noticed_at_the_next_view():
+    def run(change):
+        hidden = inputs() + 1
+        with ms.suspend(Trace):
+            hidden += change
+        hidden.view(-1)
+
+    assert traced(run, 0).first_difference(traced(run, 1)).address == "<outside>:view[1]"
+
+
+def masked(scores, dtype):
+    mask = torch.full((80, 80), torch.finfo(dtype).min, dtype=dtype, device=scores.device).triu(1)
+    return traced(torch.add, scores.to(dtype), mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_mask_of_the_least_value_neither_hides_nor_makes_a_difference(ms_device, dtype):
+    scores = torch.linspace(-30, 30, 6400).view(80, 80)
+    ours = masked(scores.to(ms_device), dtype)
+    assert ours.first_difference(masked(scores, torch.float32), rtol=2e-2) is None
+    assert ours.first_difference(masked(scores.flip(0), dtype), rtol=2e-2) is not None
+    assert holding(torch.tensor([-math.inf], dtype=dtype)).first_difference(
+        holding(torch.tensor([torch.finfo(dtype).min], dtype=dtype))
+    )
+
+
+def test_the_precision_of_matmuls_does_not_reach_its_summaries():
+    x = torch.linspace(-1, 2, 10_000).sin()
+    expected, before = holding(x), torch.get_float32_matmul_precision()
+    try:
+        torch.set_float32_matmul_precision("medium")
+        actual = holding(x)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert actual.first_difference(expected, rtol=0, atol=0) is None
+
+
+def test_comparing_two_empty_traces_gets_a_warning():
+    with pytest.warns(UserWarning, match="nothing was compared"):
+        assert Trace().first_difference(Trace()) is None
+
+
+def test_asking_for_gradients_is_no_difference():
+    asking = traced(lambda: inputs().requires_grad_().sin())
+    assert asking.first_difference(traced(lambda: inputs().sin())) is None
