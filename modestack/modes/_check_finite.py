@@ -142,9 +142,9 @@ class CheckFinite(ms.Mode):
         if is_dynamo_compiling():
             break_graph()
         state, first = self._state, next_node_number()
-        if call.func == _SET_DATA and state.is_update_of_sound_weights(call.args[0]):
-            if worst(call.args[1], all_shards=True) is Flaw.NAN:
-                raise state.error_for_weights(call)
+        is_update = call.func == _SET_DATA and state.is_update_of_sound_weights(call.args[0])
+        if is_update and worst(call.args[1], all_shards=True) is Flaw.NAN:
+            raise state.error_for_weights(call)
         result = call.proceed()
         if call.func == _GET_DATA or call.func is Tensor.detach:
             state.note_alias(call.args[0], result)

@@ -15,7 +15,9 @@ from torch.nn.parameter import is_lazy
 
 import modestack as ms
 from modestack._torch.reading import is_dtensor
-from modestack.modes._meta_init import parameter_like
+from modestack._torch.tensor_state import keep_hooks
+from modestack.modes._instances import instances
+from modestack.modes._meta_init import fills_its_storage, parameter_like
 
 _NOT_ACCELERATORS = ("cpu", "meta")
 
@@ -70,10 +72,14 @@ def materialize(
             values = [loaded.get(tie.name, tie.tensor) for tie in ties]
             devices = [default, *(tie.tensor.device for tie in ties), *(v.device for v in values)]
             home = next((d for d in devices if d.type not in _NOT_ACCELERATORS), "cpu")
+            views = _views(ties, loaded)
+            made = _make_real(ties, values, views, wanted, torch.empty(0, device=home).device)
+            faults += _load_views(ties, made, views, loaded)
             unfilled = [
-                t for t, v in zip(ties, values, strict=True) if v.is_meta and not is_lazy(v)
+                tie
+                for index, (tie, value) in enumerate(zip(ties, values, strict=True))
+                if value.is_meta and values[views.get(index, index)].is_meta and not is_lazy(value)
             ]
-            made = _make_real(ties, values, wanted, torch.empty(0, device=home).device)
             # With no state dict the caller means to initialise parameters, but may forget buffers.
             if names := [
                 tie.name
@@ -81,6 +87,8 @@ def materialize(
                 if state_dict is not None or not isinstance(tie.tensor, nn.Parameter)
             ]:
                 faults.insert(0, f"These have no values, so initialise them: {', '.join(names)}.")
+            if names := _attributes_on_meta(model):
+                faults.append(f"These plain attributes stay on meta: {', '.join(names)}.")
             if faults:
                 warnings.warn("\n".join(faults), stacklevel=2)
         finally:
@@ -88,7 +96,32 @@ def materialize(
                 tie.assign(tie.tensor)
         for tie, data in zip(ties, made, strict=True):
             tie.assign(_holding(tie.tensor, data))
+    _warn_of_optimizers([tie for tie in ties if tie.held()[0] is not tie.tensor])
     return [tie.name for tie in unfilled]
+
+
+def _attributes_on_meta(model: nn.Module) -> list[str]:
+    """Pruning and the old `weight_norm` compute `weight` again at each run, so it is left out."""
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta and not isinstance(value, nn.Parameter)
+        if not hasattr(module, f"{name}_orig") and not hasattr(module, f"{name}_v")
+    ]
+
+
+def _warn_of_optimizers(replaced: list[_Tie]) -> None:
+    """An optimizer that holds a parameter which we had to replace would silently not train it."""
+    names = {id(tie.tensor): tie.name for tie in replaced if isinstance(tie.tensor, nn.Parameter)}
+    optimizers = instances(torch.optim.Optimizer) if names else []
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+    if lost := [names[id(p)] for group in groups for p in group["params"] if id(p) in names]:
+        warnings.warn(
+            f"These are new parameters now, and an optimizer holds the old: {', '.join(lost)}. "
+            "Make the optimizer after materialize.",
+            stacklevel=3,
+        )
 
 
 def _ties(model: nn.Module) -> list[_Tie]:
@@ -161,13 +194,52 @@ def _start(tensor: Tensor) -> tuple[torch.device, int] | None:
     return (tensor.device, address) if address else None
 
 
+def _views(ties: list[_Tie], loaded: dict[str, Tensor]) -> dict[int, int]:
+    """For each tie that is a view of another, as `nn.Parameter(weight.T)` is, the other's index."""
+    sharing: dict[tuple[torch.UntypedStorage, torch.dtype], list[int]] = {}
+    for index, tie in enumerate(ties):
+        data = tie.tensor.data
+        if type(data) is Tensor and data.is_meta and data.layout == torch.strided and data.numel():
+            sharing.setdefault((data.untyped_storage(), data.dtype), []).append(index)
+    views = {}
+    for indices in sharing.values():
+        whole = [index for index in indices if fills_its_storage(ties[index].tensor)]
+        if whole:
+            base = next((index for index in whole if ties[index].name in loaded), whole[0])
+            views.update({index: base for index in indices if index != base})
+    return views
+
+
+def _load_views(
+    ties: list[_Tie], made: list[Tensor], views: dict[int, int], loaded: dict[str, Tensor]
+) -> list[str]:
+    """Puts the views into `made`, and returns what does not fit."""
+    faults = []
+    for index, base in views.items():
+        like, name, base_name = ties[index].tensor, ties[index].name, ties[base].name
+        offset = made[base].storage_offset() + like.storage_offset()
+        made[index] = made[base].as_strided(like.shape, like.stride(), offset).data
+        if name in loaded and base_name not in loaded:
+            made[index].copy_(loaded[name])
+        elif name in loaded and not torch.equal(made[index], loaded[name].to(made[index])):
+            faults.append(f"{base_name} and {name} share memory, but differ. The first was loaded.")
+    return faults
+
+
 def _make_real(
-    ties: list[_Tie], values: list[Tensor], wanted: torch.device | None, home: torch.device
+    ties: list[_Tie],
+    values: list[Tensor],
+    views: dict[int, int],
+    wanted: torch.device | None,
+    home: torch.device,
 ) -> list[Tensor]:
     """Each of `values` with real memory, and with the dtype and strides that the model gave it."""
     made, taken = [], set()
-    for tie, value in zip(ties, values, strict=True):
+    for index, (tie, value) in enumerate(zip(ties, values, strict=True)):
         like, data = tie.tensor.data, value.data
+        if index in views:
+            made.append(like)  # `_load_views` replaces it.
+            continue
         device = wanted or (home if data.device.type in _NOT_ACCELERATORS else data.device)
         if data.is_meta:
             data = torch.empty_like(like, device=device)
@@ -202,5 +274,6 @@ def _holding(tensor: Tensor, data: Tensor) -> Tensor:
     parameter = parameter_like(tensor, data)
     with contextlib.suppress(RuntimeError):  # Torch refuses if it has a view or a weak reference.
         torch.utils.swap_tensors(tensor, parameter)
+        keep_hooks(tensor)
         return tensor
     return parameter

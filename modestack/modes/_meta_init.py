@@ -12,6 +12,7 @@ from typing_extensions import override
 
 import modestack as ms
 from modestack._torch.dynamo import constant
+from modestack._torch.reading import is_plain
 from modestack._torch.running import inside
 from modestack._torch.trees import leaves, replaced
 from modestack.modes._results import mapped, written
@@ -86,8 +87,8 @@ def _add_hook() -> bool:
     return True
 
 
-# For each outermost MetaInit, the meta twin of each real parameter that it has met. None
-# marks one that was loaded, which must stay real when it is tied afterwards.
+# For each outermost MetaInit, the meta twin of each real parameter and storage that it has met.
+# None marks a parameter that was loaded, which must stay real when it is tied afterwards.
 _twins: Any = WeakIdKeyDictionary()
 
 
@@ -103,8 +104,23 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> A
         return None
     with ms.suspend_all():
         if twin is None or not twin.is_meta:
-            twin = twins[parameter] = parameter_like(parameter, parameter.data.to("meta"))
+            twin = twins[parameter] = parameter_like(parameter, _on_meta(parameter.data, twins))
     return twin
+
+
+def _on_meta(data: Tensor, twins: Any) -> Tensor:
+    """Two parameters that were made from one tensor share their memory on meta too."""
+    moved = data.to("meta")
+    if not is_plain(data) or not fills_its_storage(data):
+        return moved
+    first: Tensor = twins.setdefault(data.untyped_storage(), moved)
+    if first is moved or first.dtype != data.dtype:
+        return moved
+    return first.as_strided(data.shape, data.stride()).data
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
 
 
 def parameter_like(parameter: Tensor, data: Tensor) -> Tensor:

@@ -67,7 +67,8 @@ def test_one_name_of_a_tie_is_enough(dropped):
 
 
 def test_keys_that_share_memory_make_no_new_tie():
-    model, shared = on_meta(lambda: nn.ParameterList([torch.zeros(2)] * 2)), torch.ones(2)
+    model = on_meta(lambda: nn.ParameterList([torch.zeros(2), torch.zeros(2)]))
+    shared = torch.ones(2)
     materialize(model, {"0": shared, "1": shared})
     model[0].data.zero_()
     assert model[1].tolist() == [1, 1]
@@ -208,3 +209,65 @@ def test_zeros_never_stand_in_for_a_weight_where_they_would_be_kept():
             parametrize.register_parametrization(square(), "weight", Remembering())
         with pytest.raises(RuntimeError, match="meta"):
             square().weight.sum().item()
+
+
+class Views(nn.Module):
+    """Its parameters are different objects with one memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode, self.again = (nn.Linear(2, 2, bias=False) for _ in range(3))
+        self.decode.weight = nn.Parameter(self.encode.weight.T)
+        self.again.weight.data = self.encode.weight.data
+        self.register_buffer("row", self.encode.weight.detach()[1], persistent=False)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("only", ["", "encode", "decode"])
+def test_tensors_that_share_memory_go_on_sharing_it(ms_device, only):
+    saved, model = Views(), on_meta(Views)
+    state = {key: value.clone() for key, value in saved.state_dict().items() if only in key}
+    assert materialize(model, state, device=ms_device) == []
+    for each in saved, model:
+        each.encode.weight.detach().add_(1)
+    torch.testing.assert_close(tensors(model), tensors(saved), check_device=False)
+
+
+def test_parameters_that_were_made_from_one_tensor_share_its_memory():
+    values = torch.zeros(2, 3)
+    model = on_meta(lambda: nn.ParameterList([nn.Parameter(values), nn.Parameter(values.T)]))
+    assert materialize(model, {"0": torch.arange(6.0).view(2, 3)}) == []
+    assert model[1].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_values_that_cannot_share_memory_are_named():
+    state = Views().state_dict() | {"again.weight": torch.full((2, 2), 9.0)}
+    with pytest.warns(UserWarning, match="again.weight share memory, but differ"):
+        materialize(on_meta(Views), state)
+
+
+def test_a_plain_attribute_on_meta_is_named():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2))
+        model[0].table = torch.arange(3)
+    with pytest.warns(UserWarning, match=r"stay on meta: 0\.table"):
+        materialize(model, nn.Sequential(nn.Linear(2, 2)).state_dict())
+
+
+def test_a_parameters_hooks_still_run():
+    model, seen = on_meta(lambda: nn.Linear(2, 1, bias=False)), []
+    model.weight.register_hook(lambda gradient: gradient * 3)
+    model.weight.register_post_accumulate_grad_hook(
+        lambda weight: seen.append(weight.grad.tolist())
+    )
+    materialize(model, {"weight": torch.ones(1, 2)})
+    model(torch.ones(2)).backward()
+    assert seen == [[[3, 3]]]
+
+
+def test_an_optimizer_that_is_left_with_old_parameters_gets_a_warning():
+    model = on_meta(lambda: nn.GRU(2, 2))  # It refers to its weights weakly, which forbids a swap.
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match="an optimizer holds the old: weight_ih_l0"):
+        materialize(model, nn.GRU(2, 2).state_dict())
+    assert optimizer.param_groups[0]["params"][0].is_meta
