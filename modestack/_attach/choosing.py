@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention
 
 from modestack._patterns import matcher
 
@@ -24,6 +24,12 @@ def choose(names: dict[Module, str], where: Where) -> list[Module]:
         if isinstance(selector, str) and not modules:
             warnings.warn(
                 f"{selector!r} in `where` matches no module.{_nearest(names, selector)}",
+                stacklevel=3,
+            )
+        elif modules and _never_run(names).issuperset(modules):
+            warnings.warn(
+                f"{selector!r} in `where` matches only the out_proj of nn.MultiheadAttention, "
+                "which never runs. Choose the attention itself, with a mode that descends.",
                 stacklevel=3,
             )
     chosen = list(dict.fromkeys(module for modules in found.values() for module in modules))
@@ -60,16 +66,21 @@ def _matches(names: dict[Module, str], selector: str | type[Module]) -> list[Mod
         modules = [module for module, name in names.items() if matches(name)]
     else:
         modules = [module for module in names if isinstance(module, selector)]
-    return [part for module in modules for part in _that_run(module)]
+    return [part for module in modules for part in that_run(module)]
 
 
-def _that_run(module: Module) -> Iterator[Module]:
+def that_run(module: Module) -> Iterator[Module]:
     """A container such as `nn.ModuleList` never runs, so it stands for the modules in it."""
     if getattr(module.forward, "__func__", None) is not Module.forward:
         yield module
     else:
         for child in module.children():
-            yield from _that_run(child)
+            yield from that_run(child)
+
+
+def _never_run(names: dict[Module, str]) -> set[Module]:
+    """Torch's attention only reads the weights of this layer."""
+    return {module.out_proj for module in names if type(module) is MultiheadAttention}
 
 
 def _nearest(names: dict[Module, str], selector: str | type[Module]) -> str:

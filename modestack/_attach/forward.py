@@ -12,16 +12,19 @@ from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.nn.functional as F
+from torch import is_grad_enabled
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
+from modestack._attach.escapes import warn_of_escapes
 from modestack._attach.module_scope import ModuleScope
 from modestack._dispatch.call import Call
 from modestack._running import Names
 from modestack._scopes.mode import Mode, handles
 from modestack._scopes.suspend import is_on_or_suspended
 from modestack._scopes.use import only_pushes
+from modestack._torch.autograd import next_node_number
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame, skip_own_frame
 from modestack._torch.dynamo_higher_order import allow_pushes, forget_pushes
 from modestack._torch.function_modes import pop, push
@@ -57,6 +60,7 @@ class Forward:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.entries: tuple[_Entry, ...] = ()
+        self.runs = 0
         self.replaces_attribute = "forward" in vars(module)
         # FSDP2 and others change a module's class, so an ordinary method is looked up at each call.
         is_method = isinstance(inspect.getattr_static(type(module), "forward"), FunctionType)
@@ -98,16 +102,29 @@ class Forward:
     def _run(self, module: Module, entries: Sequence[_Entry], args: Any, kwargs: Any) -> Any:
         for index, (attachment, place) in enumerate(entries):
             if (scope := _scope_for(attachment, place, module)) is not None:
+                first_node, result = next_node_number(), None  # The mode may swallow an exception.
                 try:
                     with scope:
-                        return self._run(module, entries[index + 1 :], args, kwargs)
+                        result = self._run(module, entries[index + 1 :], args, kwargs)
                 except BaseException as error:
                     scope.close_if_open(error)  # An interrupt can stop an exit before it begins.
                     raise
-                return None  # The mode has swallowed an exception.
+                if place.is_chosen and self._is_time_to_look():
+                    warn_of_escapes(
+                        attachment._mode, module, attachment._places, result, first_node
+                    )
+                return result
         if self.inner is None:
             return type(module).forward(module, *args, **kwargs)
         return self.inner(*args, **kwargs)
+
+    @skip_frame
+    def _is_time_to_look(self) -> bool:
+        """A walk through the autograd graph is slow, so it is made in runs 1, 2, 4, 8 and so on."""
+        if not is_grad_enabled():
+            return False
+        self.runs += 1
+        return self.runs.bit_count() == 1
 
     def _trace(self, entries: Sequence[_Entry], args: Any, kwargs: Any) -> Any:
         if not entries:

@@ -110,3 +110,40 @@ def test_installing_and_attaching_may_end_in_either_order():
     finally:
         ms.uninstall()
     assert_close(results(model), expected)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As DeepSpeed has one."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+class OwnCheckpointed(Block):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, x):
+        return OwnCheckpoint.apply(self.block, x)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("where", [None, "block"])
+def test_another_librarys_checkpoint_gives_the_right_gradients_or_a_warning(where):
+    net, x = OwnCheckpointed(), torch.ones(4, requires_grad=True)
+    with ms.attach(net, Times(), where=""), pytest.warns(UserWarning, match="OwnCheckpoint is not"):
+        net(x)
+    with ms.attach(net, Times(), where):
+        net(x).sum().backward()
+    assert_close(x.grad, torch.autograd.grad(torch.sin(net.block.fc(x) * 3).sum(), x)[0])

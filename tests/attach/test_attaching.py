@@ -322,3 +322,14 @@ def test_a_replica_as_data_parallel_makes_them_runs_its_own_weights():
     replica = block._replicate_for_data_parallel()
     replica.fc = nn.Identity()
     assert_close(replica(inputs()), torch.sin(inputs() * 3))
+
+
+def test_choosing_only_modules_that_never_run_gets_a_warning():
+    with pytest.warns(UserWarning, match="out_proj of nn.MultiheadAttention, which never runs"):
+        ms.attach(nn.TransformerEncoderLayer(4, 2, 4), Names(), where="*.out_proj").remove()
+
+
+def test_layers_that_fx_takes_out_of_a_chosen_module_get_a_warning():
+    net = nn.Sequential(Block())
+    with ms.attach(net, Times(), where="0"), pytest.warns(UserWarning, match="torch.fx keeps"):
+        torch.fx.symbolic_trace(net)
