@@ -88,7 +88,7 @@ def turn_on(rules: Rules) -> None:
         gate = _python_gate()
         # Torch would otherwise take it for a function of `torch.nn.functional`'s that modes see.
         torch.overrides.get_ignored_functions().add(gate)
-        _rebind(gate.__self__, gate)
+        _rebind(gate.__self__.func, gate)
 
 
 def turn_off() -> None:
@@ -96,7 +96,7 @@ def turn_off() -> None:
     with _lock:
         if _is_on:
             _gates.turn_off()
-            _rebind(_python_gate(), _python_gate().__self__)
+            _rebind(_python_gate(), _python_gate().__self__.func)
             torch.overrides.get_ignored_functions().discard(_python_gate())
             _is_on = False
 
@@ -109,7 +109,11 @@ def _rebind(old: object, new: object) -> None:
 
 @functools.cache
 def _python_gate() -> Any:
-    gate = _gates.wrap_handle_torch_function(torch.overrides.handle_torch_function)
+    # A script may import the gate from `torch.nn.functional`. A builtin is pickled as an attribute
+    # of its `__self__`, so this one comes back as torch's function.
+    original = functools.partial(torch.overrides.handle_torch_function)
+    vars(original)["handle_torch_function"] = original.func
+    gate = _gates.wrap_handle_torch_function(original)
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         """Dynamo cannot look into a builtin, so it traces this in the gate's place."""

@@ -98,6 +98,16 @@ def test_a_gated_function_keeps_its_identity_hash_pickle_and_documentation():
     assert facts() == before
 
 
+def test_a_name_that_a_script_imported_from_torch_can_be_pickled():
+    """cloudpickle sends a script's function together with the globals that it uses."""
+    ms.install(native=True)
+    imported = F.handle_torch_function
+    while_on = pickle.dumps(imported)
+    ms.uninstall()
+    for pickled in (while_on, pickle.dumps(imported)):
+        assert pickle.loads(pickled) is torch.overrides.handle_torch_function
+
+
 def test_torchs_list_of_overridable_functions_gains_nothing():
     def listed():
         return torch.overrides._get_overridable_functions.__wrapped__()[0][F]
