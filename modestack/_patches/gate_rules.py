@@ -54,7 +54,7 @@ class _Fails(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> NoReturn:
-        raise vars(self).pop("error")
+        raise self.error
 
 
 @skip_frame
@@ -70,7 +70,14 @@ def on_error(
     if factory is not None:
         # Torch refuses bad arguments before any mode adds `device=` to them, and its message lists
         # them. So the call goes down the stack after all, to meet the error instead of running.
-        call_under([_Fails(error), *entries], factory, *args, **(kwargs or {}))
+        fails = _Fails(error)
+        try:
+            call_under([fails, *entries], factory, *args, **(kwargs or {}))
+        except BaseException:
+            # The traceback holds this frame. In a cycle, it would keep the callers' tensors alive
+            # after the program had caught, say, an out-of-memory error.
+            del error, fails.error
+            raise
     for entry in entries:
         if isinstance(entry, DeviceContext) and "__torch_function__" not in vars(entry):
             note_mismatch(error, entry)

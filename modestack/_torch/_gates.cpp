@@ -203,6 +203,7 @@ void report(const Popped& popped, PyObject* factory = nullptr, PyObject* args = 
   PyErr_Fetch(&type, &error, &traceback);
   if (!type) return;
   PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback) PyException_SetTraceback(error, traceback);  // `on_error` may raise it again.
   PyObject* entries = popped.as_list();
   PyObject* done = entries ? PyObject_CallFunctionObjArgs(rules.on_error, error, entries, factory,
                                                           args, kwargs, nullptr)
@@ -237,10 +238,10 @@ PyObject* call_factory(Stack* stack, PyObject* device, PyObject* factory, PyObje
     Popped popped(*stack);
     PyObject* given[] = {device, kwargs ? kwargs : Py_None};
     PyObject* keywords = PyObject_Vectorcall(rules.factory_keywords, given, 2, nullptr);
-    if (!keywords) return nullptr;
-    if (PyDict_CheckExact(keywords)) {
-      PyObject* result = call_builtin(factory, args, keywords);
-      Py_DECREF(keywords);
+    if (keywords != Py_None) {
+      // The rule, too, may fail on arguments that torch's parser would have refused first.
+      PyObject* result = keywords ? call_builtin(factory, args, keywords) : nullptr;
+      Py_XDECREF(keywords);
       if (!result) report(popped, factory, args, kwargs);
       return result;
     }

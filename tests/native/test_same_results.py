@@ -1,7 +1,9 @@
 """Calls that are not simple give the same results, errors and notes with the gates as without."""
 
+import gc
 import operator
 import threading
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -122,20 +124,62 @@ FAILING = {
     "factory with a device": lambda: torch.empty(-1, device="cpu"),
     "factory's parser": lambda: torch.empty("a"),
     "factory's keyword": lambda: torch.empty(1, colour=1),
+    "factory's option": lambda: torch.empty(1, pin_memory=torch.ones(2)),
     "mismatch": lambda: torch.cat([torch.ones(2), torch.ones(2, device="cpu"), torch.ones(1, 1)]),
     "backward": lambda: torch.ones(2).backward(),
 }
+
+
+def failing_call(name):
+    # A call that the parser refuses reaches no mode, so these two are what opens its gate.
+    torch.empty(1).add(1)
+    FAILING[name]()
 
 
 @pytest.mark.parametrize("name", FAILING)
 def test_errors_and_their_notes(name, ms_device):
     def fail():
         before = raw_stack()
-        return outcome(FAILING[name]), raw_stack() == before
+        return outcome(failing_call, name), raw_stack() == before
 
     without, gated = off_and_on(fail, ms_device)
     assert issubclass(gated[0][0], Exception) and gated[1]
     assert gated == without
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_an_error_that_has_been_caught_keeps_no_tensor_alive(name, ms_device):
+    """A program that runs out of memory tries again at once, before the collector has run."""
+
+    def forward(activation):
+        failing_call(name)
+
+    def is_freed():
+        activation = torch.ones(1)
+        reference = weakref.ref(activation)
+        outcome(forward, activation)
+        del activation
+        return reference() is None
+
+    gc.disable()
+    try:
+        assert off_and_on(is_freed, ms_device) == [True, True]
+    finally:
+        gc.enable()
+
+
+def test_an_error_in_a_factory_keeps_the_frames_in_which_it_arose():
+    class Refuses(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            raise ValueError
+
+    def frames():
+        with pytest.raises(ValueError) as caught, Refuses():
+            torch.empty(1)
+        return [entry.name for entry in caught.traceback if "modestack" not in entry.path.parts]
+
+    without, gated = off_and_on(frames)
+    assert gated == without and gated[-1] == "__torch_dispatch__"
 
 
 def test_a_mismatch_gets_the_note_about_the_default():
