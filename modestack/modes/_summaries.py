@@ -88,7 +88,8 @@ class Summaries:
         # at the values, to see whether their sums fit in float32.
         if is_cpu and values.dtype is torch.float32 and _SMALL < size <= PIECE and _is_mv_exact():
             values = values.contiguous()
-            least, most = map(float, values.aminmax())
+            low, high = values.aminmax()
+            least, most = low.item(), high.item()
             if least > -1e30 and most < 1e30 and max(most, -least) > 1e-30:
                 sums = array.array("d", _sketch(values, size).tolist())
                 return Summary(least, most, sums, "cpu", torch.float32)
@@ -97,7 +98,7 @@ class Summaries:
         low, high, sketch = _summarise(values)
         if is_cpu:
             sums = array.array("d", sketch.tolist())
-            return Summary(float(low), float(high), sums, "cpu", sketch.dtype)
+            return Summary(low.item(), high.item(), sums, "cpu", sketch.dtype)
         pending = self._next_on(values.device)
         torch.cat([low[None], high[None], sketch], out=pending.block[pending.row])
         return pending
@@ -137,9 +138,12 @@ def _summarise(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return lows.amin(), highs.amax(), _weights(values.device, dtype, len(sketches)) @ sketches
     wide = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
     low, high = wide.aminmax()
+    limit = _masked_up_to(values.dtype)
+    if values.is_cpu and limit < low.item() and high.item() < math.inf:  # Looking is free here.
+        return low, high, _sketch(wide, size)
     # A mask must hide neither the values beside it nor its own shape.
     wide.nan_to_num_(nan=math.pi, posinf=math.e, neginf=-math.e)
-    if (limit := _masked_up_to(values.dtype)) > -math.inf:
+    if limit > -math.inf:
         torch.threshold_(wide, limit, -math.e)
     return low, high, _sketch(wide, size)
 
