@@ -9,21 +9,35 @@ import statistics
 import time
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
+import modestack as ms
 from modestack.modes import CheckFinite, Patch, Trace
 
 NAME = "distilbert/distilgpt2"
 ROUNDS, TOKENS = 41, 16
-RESIDUAL = "transformer.h.3:add[1]"
+LAYER = "transformer.h.3"
 
-SETTINGS = {
-    "Bare": contextlib.nullcontext,
-    "`Trace()`": Trace,
-    "`Trace` that keeps each layer's output": lambda: Trace(keep="transformer.h.*:add[1]"),
-    "`Patch` of one layer's output": lambda: Patch({RESIDUAL: lambda result: result * 1}),
-    "`CheckFinite()`": CheckFinite,
-}
+
+class DoesNothing(TorchFunctionMode):
+    """What torch charges for any mode that sees every call."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def settings_for(model):
+    patches = {f"{LAYER}:add[1]": lambda result: result * 1}
+    return {
+        "Bare": contextlib.nullcontext,
+        "A `TorchFunctionMode` that does nothing": DoesNothing,
+        "`Trace()`": Trace,
+        "`Trace` that keeps each layer's output": lambda: Trace(keep="transformer.h.*:add[1]"),
+        "`Patch` of one layer's output": lambda: Patch(patches),
+        "That `Patch`, attached to its layer": lambda: ms.attach(model, Patch(patches), LAYER),
+        "`CheckFinite()`": CheckFinite,
+    }
 
 
 @torch.no_grad()
@@ -31,12 +45,13 @@ def main():
     torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained(NAME).eval()
     tokens = torch.arange(1000, 1000 + TOKENS)[None]
-    seconds = {name: [] for name in SETTINGS}
+    settings = settings_for(model)
+    seconds = {name: [] for name in settings}
     expected, shuffler = model(tokens).logits, random.Random(0)
     for _ in range(ROUNDS):
-        for name in shuffler.sample(list(SETTINGS), len(SETTINGS)):
+        for name in shuffler.sample(list(settings), len(settings)):
             start = time.thread_time()
-            with SETTINGS[name]():
+            with settings[name]():
                 logits = model(tokens).logits
             seconds[name].append(time.thread_time() - start)
             assert torch.equal(logits, expected)
