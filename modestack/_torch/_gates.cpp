@@ -175,11 +175,25 @@ bool group_passes(PyObject* group, Function& function) {
   return found;
 }
 
+PyInterpreterState* interpreter;
+PyObject* dynamo_callback;  // Torch's function that returns this thread's, or None.
+
+// Our entries hide from Dynamo the Python code that a call runs, such as its hooks. Without them
+// that code would be compiled, and a backend need not give the same numbers as eager mode.
+bool dynamo_watches_frames() {
+  if (_PyInterpreterState_GetEvalFrameFunc(interpreter) == _PyEval_EvalFrameDefault) return false;
+  PyObject* callback = PyObject_CallNoArgs(dynamo_callback);
+  bool watches = callback != Py_None;
+  if (!callback) PyErr_Clear();  // At the recursion limit, the original is as likely to raise.
+  Py_XDECREF(callback);
+  return watches;
+}
+
 // The stack, if the call would reach it and each entry would pass the call on as it is. A caller that
 // can apply a device's rule passes `device`, which gets the topmost entry with a rule for the call.
 Stack* idle_stack(Function& function, PyObject** device = nullptr) {
   ThreadState& state = thread_state();
-  if (state.stack.empty() || !state.modes_apply()) return nullptr;
+  if (state.stack.empty() || !state.modes_apply() || dynamo_watches_frames()) return nullptr;
   for (size_t i = 0; i < state.stack.size(); ++i) {
     PyObject* mode = state.stack[i]->mode;
     if (Py_IS_TYPE(mode, PyDescr_TYPE(rules.unwanted))) {
@@ -547,6 +561,11 @@ PyModuleDef module = {
 
 PyMODINIT_FUNC PyInit__gates() {
   call_builtin = PyCMethod_Type.tp_call;  // This subtype keeps the original, whoever came first.
+  interpreter = PyInterpreterState_Get();
+  PyObject* frames = PyImport_ImportModule("torch._C._dynamo.eval_frame");
+  dynamo_callback = frames ? PyObject_GetAttrString(frames, "get_eval_frame_callback") : nullptr;
+  Py_XDECREF(frames);
+  if (!dynamo_callback) return nullptr;
   torch_function_name = PyUnicode_InternFromString("__torch_function__");
   return torch_function_name ? PyModule_Create(&module) : nullptr;
 }

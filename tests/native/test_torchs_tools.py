@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 import modestack as ms
 from helpers.native import hops, idle_stack
+from helpers.sample_modes import Idle
+from modestack._torch.dynamo import skip_own_frame
 
 
 class Model(nn.Module):
@@ -82,6 +84,30 @@ def test_compiled_code_that_looks_into_a_python_function_treats_a_subclass_as_be
     expected = compiled()
     ms.install(native=True)
     assert_close(compiled(), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_same_code_is_compiled_when_a_call_runs_hooks():
+    """A backend need not give eager's numbers: Inductor, for one, draws other random ones."""
+
+    def backend(graph, inputs):
+        return lambda *args: [output + 100 for output in graph(*args)]
+
+    @skip_own_frame  # This is what becomes of a function in which the graph has broken for good.
+    def step(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t * 1, lambda t: t):
+            y = x * x
+        y.register_hook(lambda grad: grad * 1)
+        y.backward()
+        return x.grad.item()
+
+    for native in (False, True):
+        torch.compiler.reset()
+        ms.install(native=native)
+        with Idle():
+            compiled = torch.compile(step, backend=backend)
+            assert [compiled(torch.tensor(3.0, requires_grad=True)) for _ in range(2)] == [6, 6]
+            assert hops(lambda: torch.ones(1)) == (0 if native else 1)
 
 
 def test_a_gated_function_keeps_its_identity_hash_pickle_and_documentation():
