@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -q
 SIM := --modestack-device=sim
 # torchvision needs the torch that it was built with, so it gets its own environment.
 VISION := .venv-vision
-BENCHMARKS := dispatch native growth fingerprint overlap sharded decoding attaching tools building
+BENCHMARKS := dispatch native growth fingerprint overlap sharded models decoding attaching tools building
 
 # The extension is built in the checkout, once for each Python. One build serves every torch.
 GATES := modestack/_torch/_gates
@@ -26,7 +26,7 @@ NATIVE_SHARE := tests/scopes tests/carry tests/devices/test_factories.py \
 CORE := --ignore tests/distributed --ignore tests/native
 
 .PHONY: demo test test-full test-slow test-slow-sim test-vision coverage lint bench
-.PHONY: test-native test-sanitized extension
+.PHONY: test-native test-sanitized extension docs
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
@@ -80,6 +80,13 @@ lint: $(VENV)/tools
 ifeq ($(VENV),.venv)
 	PYTHONPATH=stubs $(BIN)/mypy --strict
 endif
+
+# The site is built from a copy that has the checkout's layout, so the same links work in both.
+docs: $(VENV)/tools
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R README.md CONTRIBUTING.md docs examples build/manual
+	$(BIN)/mkdocs build
 
 bench: $(VENV)/tools
 	@for name in $(BENCHMARKS); do echo; $(BIN)/python -m benchmarks.$$name || exit; done

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import runpy
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,7 @@ SURFACE = {
         "CommTensor": "(tensor)",
         "GatherWarning": None,
         "auto_wait": "()",
-        "halo": "(dtensor, dim, before, after)",
+        "halo": "(dtensor, dim, before, after, mode='constant')",
         "on_mesh": "(mesh, *, check=False, strict=False)",
         "report": "()",
         "shard": "(tensor, dim, *, src=None)",
@@ -107,10 +108,11 @@ def test_names_and_signatures_have_not_drifted(module):
     } == promised
 
 
-@pytest.mark.parametrize("module", SURFACE, ids=lambda module: module.__name__)
-def test_the_reference_has_every_name(module):
-    reference = (ROOT / "docs/reference.md").read_text()
-    assert [name for name in module.__all__ if f"| `{name}" not in reference] == []
+def test_the_reference_is_what_the_docstrings_say(capsys):
+    runpy.run_path(ROOT / "docs/make_reference.py", run_name="__main__")
+    page = capsys.readouterr().out
+    assert "\nNone\n" not in page, "a public name has no docstring"
+    assert page == (ROOT / "docs/reference.md").read_text(), "run `make docs`"
 
 
 def imports(path):

@@ -17,6 +17,8 @@ _RECALL = 128  # how many keys `last_miss` looks at
 
 
 class CacheInfo(NamedTuple):
+    """`hits`, `misses`, `maxsize` and `currsize`, as for `functools.lru_cache`."""
+
     hits: int
     misses: int
     maxsize: int | None
@@ -24,10 +26,19 @@ class CacheInfo(NamedTuple):
 
 
 class Cached(Protocol[_R_co]):
+    """The type of a function that `cache_by_layout` has decorated."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> _R_co: ...
-    def cache_info(self) -> CacheInfo: ...
-    def cache_clear(self) -> None: ...
-    def last_miss(self) -> str | None: ...
+
+    def cache_info(self) -> CacheInfo:
+        """The counts so far."""
+
+    def cache_clear(self) -> None:
+        """Forgets the results, the counts and the last miss."""
+
+    def last_miss(self) -> str | None:
+        """How the last call that missed differed from the nearest cached one, or that its result
+        had been evicted. None before any miss."""
 
 
 class _Cache(Generic[_R]):

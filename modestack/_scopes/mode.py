@@ -36,11 +36,12 @@ class Mode(Scope, TorchFunctionMode):
 
     A handler, and every torch call that it makes, sees only the layers below it. `with mode:`
     blocks may be left in any order, and other threads do not see them.
+
+    With `descend = True`, the mode also sees the calls inside those of torch's Python functions
+    that it has no handler for. Set it before the mode is turned on.
     """
 
     descend: bool = False
-    """Whether the mode also sees the calls inside torch's Python functions that it has no handler
-    for. Set it before the mode is turned on."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         update_overridable()  # compiled code may turn a mode on without running its `__enter__`

@@ -74,7 +74,10 @@ class report:
 
     @property
     def rows(self) -> list[Row]:
-        """In the order in which each first happened."""
+        """Named tuples of `kind`, `operator`, `backward`, `module`, `site`, `count` and `bytes`.
+
+        They are in the order in which each first happened.
+        """
         with self._lock:
             return [Row(*key, *totals) for key, totals in self._totals.items()]
 
