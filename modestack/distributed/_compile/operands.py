@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from modestack._torch import dtensor
-from modestack._torch.autograd import is_view
+from modestack._torch.autograd import base_of, is_view
 from modestack._torch.dispatch_modes import without_dispatch_modes
 from modestack._torch.graph_nodes import was_written
 from modestack._torch.trees import leaves, replaced
@@ -95,8 +95,11 @@ class Call:
 
     def result_layout(self, maps: Sequence[DimMap]) -> Layout:
         """Sharded wherever an operand is, if those agree."""
-        out = self.expected
-        require(isinstance(out, Tensor) and not is_view(out), "its result is not one new tensor")
+        dummies, out = self._on_meta
+        require(isinstance(out, Tensor), "its result is not one tensor")
+        # A view of a new tensor, as `F.linear` gives for a batch, shares memory with nothing.
+        is_alias = is_view(out) and any(base_of(out) is dummy for dummy in dummies)
+        require(not is_alias, "its result is a view of an operand")
         placements: list[Placement] = [Replicate()] * self.mesh.ndim
         for layout, dims in zip(self.layouts, maps, strict=True):
             for i, p in enumerate(layout.placements if layout else ()):

@@ -147,7 +147,7 @@ def test_a_write_outside_the_block_warns_if_a_view_or_its_base_would_miss_it(ms_
             unlinked[:, 2:].mul_(2)
         unlinked.add_(1)
         x.requires_grad_(False)
-    for write in (view.zero_, lambda: x.__imul__(2), lambda: x.__setitem__(0, 1.0)):
+    for write in (view.zero_, lambda: x.__imul__(2), lambda: x.__setitem__(0, x[1])):
         with pytest.warns(UserWarning, match="outside on_mesh") as caught:
             write()
         assert [w.filename for w in caught] == [__file__]

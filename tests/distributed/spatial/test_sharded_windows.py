@@ -225,7 +225,7 @@ def test_shard_and_halo_explain_bad_arguments(ms_mesh):
         for call, error, words in [
             (lambda: shard(X, 4), IndexError, "out of range"),
             (lambda: shard(X, (0, 1)), ValueError, "one dim"),
-            (lambda: shard([1.0], 0), TypeError, "takes a tensor"),
+            (lambda: shard([1.0], 0), TypeError, "expected a tensor"),
             (lambda: halo(X, 0, 1, 1), TypeError, "takes a DTensor"),
             (lambda: halo(x, -5, 1, 1), IndexError, "out of range"),
             (lambda: halo(x, 0, -1, 1), ValueError, "negative"),
