@@ -333,3 +333,8 @@ def test_new_tensor_still_compiles_and_reaches_a_mode_once():
     assert compiled(x.cpu()).tolist() == compiled(x.to("sim:0")).tolist() == [2, 2]
     with Double():
         assert compiled(x.cpu()).tolist() == [3, 3]
+
+
+def test_histc_counts_integers():
+    counts = torch.tensor([0, 2, 2, 3], dtype=torch.int32, device="sim").histc(4, 0, 3)
+    assert counts.dtype == torch.int32 and counts.tolist() == [1, 0, 2, 1]

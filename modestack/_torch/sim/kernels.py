@@ -147,6 +147,13 @@ def _to_copy(op: Op, source: Tensor, **options: Any) -> Any:
     return _rearrange(op, source, **{**options, "non_blocking": False})
 
 
+def _histc(op: Op, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CUDA counts integers too, as mixtures of experts rely on. The cpu's kernel does not."""
+    if values.is_floating_point():
+        return _run_on_host(op, values, *args, **kwargs)
+    return _run_on_host(op, values.double(), *args, **kwargs).to(values.dtype)
+
+
 def _clear(op: Op, tensor: Tensor) -> Tensor:
     return tensor.set_(torch.UntypedStorage(device=tensor.device))
 
@@ -237,6 +244,7 @@ def register() -> None:
         aten.convolution_backward.default: _run_on_host,
         aten.copy_.default: _copy,
         aten._to_copy.default: _to_copy,
+        aten.histc.default: _histc,
         aten.set_.default: _clear,
         aten.is_set_to.default: _rearrange,
         aten._efficientzerotensor.default: _zeros,
