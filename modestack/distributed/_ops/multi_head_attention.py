@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 import modestack as ms
@@ -15,7 +16,7 @@ from modestack.distributed._attention.kernel import not_empty
 from modestack.distributed._attention.parts import divided, division_of, layout_on, layouts_of, part
 from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.grad_sync import replicated
-from modestack.distributed._base.layout import Layout, as_regular, from_local
+from modestack.distributed._base.layout import Layout, as_regular, from_local, to_local
 from modestack.distributed._fallback.rng import common_stream
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import is_replicated
@@ -34,7 +35,15 @@ class MultiHeadAttention(MeshMode):
         if (work := _divided_by_batch(call)) is not None:
             return _on_samples(call, work)
         with _Inside(self):
-            return call.proceed()
+            out, weights = call.proceed()
+        # The body merges the sequence with the batch, and parting them may shard the other one.
+        query = call["query"]
+        if isinstance(query, DTensor) and isinstance(out, DTensor):
+            given = Layout.of(out)
+            wanted = given.placed(Layout.of(query).simple.placements)
+            if wanted is not given and wanted.dividing == given.dividing:
+                out = from_local(to_local(out, wanted), wanted)
+        return out, weights
 
     @handles_shards(is_padded_on_the_right)
     def check_padding(self, call: ms.Call) -> Any:
