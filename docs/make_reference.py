@@ -10,12 +10,13 @@ OPENING = """\
 # Reference
 
 Every public name, as `help()` shows it. Anything else may change without notice.
-The commands are [`modestack run`](default-device.md#modestack-run) and
-[`modestack doctor`](testing.md)."""
+`modestack.__version__` is the release. The commands are
+[`modestack run`](default-device.md#modestack-run) and [`modestack doctor`](testing.md).
+[Testing](testing.md) has the pytest plugin's markers, fixtures and options."""
 
 # Users do not call these classes, so their arguments are not public.
 RESULTS = {ms.Attachment, ms.Cached, ms.CacheInfo, ms.Call, ms.Fingerprint, ms.Handle, ms.Snapshot}
-RESULTS |= {ms.StackError, ms.distributed.GatherWarning, ms.testing.Capability}
+RESULTS |= {ms.StackError, ms.modes.Difference, ms.distributed.GatherWarning, ms.testing.Capability}
 
 
 def signature(target):

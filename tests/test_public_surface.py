@@ -59,11 +59,11 @@ SURFACE = {
     ms.modes: {
         "CheckFinite": "(inf=False, ignore=())",
         "DefaultDtype": "(dtype)",
+        "Difference": None,
         "MetaInit": "()",
         "Patch": "(patches)",
         "Record": "()",
-        "Replace": None,
-        "Replace.__init__": "(self, replacements)",
+        "Replace": "(replacements)",
         "SkipInit": "()",
         "Trace": "(keep=())",
         "Trace.first_difference": "(self, other, rtol=None, atol=None)",

@@ -1,4 +1,4 @@
-"""Ready-made modes. Each is one short file, and an example of how to write a mode."""
+"""Ready-made modes, and `materialize`."""
 
 from modestack import _pickles
 from modestack.modes._check_finite import CheckFinite
@@ -10,10 +10,12 @@ from modestack.modes._record import Record
 from modestack.modes._replace import Replace
 from modestack.modes._skip_init import SkipInit
 from modestack.modes._trace import Trace
+from modestack.modes._trace_rows import Difference
 
 __all__ = [
     "CheckFinite",
     "DefaultDtype",
+    "Difference",
     "MetaInit",
     "Patch",
     "Record",

@@ -1,6 +1,7 @@
 """Swapping one function for another."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -28,6 +29,9 @@ class Replace(ms.Mode):
         if cls is Replace and args and isinstance(args[0], Mapping):
             return super().__new__(_handling(cls, *args[0]))
         return super().__new__(cls)
+
+    # The arguments are for a subclass's `__init__` too. `help` should show those of ours.
+    __new__.__signature__ = inspect.signature(lambda cls, replacements: None)  # type: ignore[attr-defined]
 
     def __init__(self, replacements: Mapping[Any, Callable[..., Any]]) -> None:
         if not isinstance(replacements, Mapping):

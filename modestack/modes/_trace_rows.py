@@ -126,13 +126,15 @@ def _part(tensor: Any, values: Tensor) -> Hashable:
 
 @dataclass(frozen=True)
 class Difference:
-    """The first call at which two runs part."""
+    """The first call at which two runs part: its `address` and `site`, and the `reason`.
+
+    `run` is how many times the address had come up before, as in each step of `generate`.
+    """
 
     address: str
     site: str
     reason: str
     run: int
-    """How many times the address had come up before, as in each step of `generate`."""
 
     @override
     def __str__(self) -> str:
