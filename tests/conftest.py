@@ -42,7 +42,7 @@ def pytest_itemcollected(item):
         item.add_marker("on_device")
     # `make test` has time for a quarter of the sharded layers on sim, and for all that is there
     # for an accelerator's sake.
-    is_layer = item.path.parent.name in ("ops", "spatial", "fallback")
+    is_layer = item.path.parent.name in ("attention", "fallback", "moves", "ops", "spatial")
     if is_layer and zlib.crc32(item.name.encode()) % 4:
         item.add_marker("slow_on_sim")
 

@@ -44,9 +44,16 @@ def _method_name(func: Any) -> str:
     return name if isinstance(func, FunctionType) and getattr(Tensor, name, None) is func else ""
 
 
+@constant
+def _leaves_to_tensor(cls: Any, name: str) -> bool:
+    """Whether a method does for this class what it does for `Tensor`, as for a DTensor."""
+    has_no_handler = getattr(cls, "__torch_function__", None) is Parameter.__torch_function__
+    return cls is Tensor or (has_no_handler and getattr(cls, name) is getattr(Tensor, name))
+
+
 def call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo records `x.unflatten(...)`, but looks into `Tensor.unflatten(x, ...)`, and fails."""
     name = is_dynamo_compiling() and _method_name(func)
-    if name and (type(args[0]) is Tensor or type(args[0]) is Parameter):
+    if name and _leaves_to_tensor(type(args[0]), name):
         return getattr(args[0], name)(*args[1:], **kwargs)
     return func(*args, **kwargs)

@@ -28,7 +28,10 @@ def make_spec(
 
 
 def spec_of(tensor: DTensor) -> Spec:
-    """Mesh, placements, shape and stride, read without passing through any mode."""
+    """Mesh, placements, shape and stride, read without passing through any mode.
+
+    The shape is a plain tuple, not a `torch.Size`, if a compiled graph has made the tensor.
+    """
     return tensor._spec
 
 

@@ -21,6 +21,7 @@ from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.groups import MISORDERED, misordered_dims
 from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.origin import Strict
+from modestack.distributed._compile.inputs import guard_tensors_of
 from modestack.distributed._ops.attention import Attention
 from modestack.distributed._ops.by_sample import BySample
 from modestack.distributed._ops.convolution import Convolution
@@ -73,6 +74,8 @@ class on_mesh(
         super().__init__(mesh, check=check, strict=strict)
         self._device = ms.device(_own_device(mesh.device_type))
         _watch_what_no_mode_sees()
+        if not is_dynamo_compiling():
+            guard_tensors_of(mesh)
         if misordered_dims(mesh):
             warn(MISORDERED.format(mesh), UserWarning)
 

@@ -96,6 +96,12 @@ def test_a_feed_forward_block_is_one_graph_for_every_step(ms_mesh):
     assert graphs_of(ms_mesh, mlp(), [TOKENS, TOKENS.sin()], 1, fullgraph=True) == 1
 
 
+def test_ranks_recompile_together_though_only_one_has_a_shard_of_another_size(ms_mesh):
+    inputs = [randn(2, length, 4) for length in (7, 8)]
+    assert graphs_of(ms_mesh, nn.Linear(4, 4), inputs, 1, "eager", dynamic=False) == 2
+
+
+@pytest.mark.slow
 def test_pointwise_calls_views_and_attention_along_other_dims_are_one_graph(ms_mesh):
     assert graphs_of(ms_mesh, Block(), [TOKENS], 1, fullgraph=True) == 1
 
@@ -105,6 +111,7 @@ def test_a_convolution_stack_and_its_mean_are_one_graph_if_that_is_asked_for(ms_
     assert graphs_of(ms_mesh, model, [IMAGES, IMAGES.sin()], 2, fullgraph=True) == 1
 
 
+@pytest.mark.slow
 def test_a_graph_that_runs_as_it_is_has_a_double_backward(ms_mesh):
     graphs_of(ms_mesh, mlp(), [TOKENS], 1, "eager", twice=True, fullgraph=True)
     graphs_of(ms_mesh, convolutions(), [IMAGES], 2, "eager", twice=True, fullgraph=True)
@@ -129,18 +136,32 @@ def with_a_write_to_a_view(x):
     return y.tanh()
 
 
+def with_views_that_outlast_a_graph(x):
+    y = x.tanh() * 2
+    first, second = y[..., 0], y.unflatten(-1, (2, 2))[..., 1]
+    _, piece = (x * 3).chunk(2, -1)
+    with torch.no_grad():
+        constant = x.detach()[..., 1:3]
+    torch._dynamo.graph_break()
+    first.mul_(3)
+    return (y[..., :2] + second * constant + piece).tanh()
+
+
 BREAKING = {
+    "views that outlast a graph": with_views_that_outlast_a_graph,
     "messages": lambda x: (x - x.mean(1, keepdim=True)).softmax(1).cumsum(1).tanh(),
     "a user's function": lambda x: Centre.apply(x).tanh(),
     "a write to a view": with_a_write_to_a_view,
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BREAKING)
 def test_any_other_call_runs_between_graphs(ms_mesh, name):
     assert graphs_of(ms_mesh, Then(nn.Linear(4, 4), BREAKING[name]), [TOKENS], 1) >= 2
 
 
+@pytest.mark.slow
 def test_a_mode_below_still_sees_each_call(ms_mesh):
     class Doubles(ms.Mode):
         @ms.handles(F.gelu)

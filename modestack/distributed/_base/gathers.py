@@ -1,5 +1,7 @@
 """Saying so whenever a rank gets the whole of a sharded tensor."""
 
+import math
+
 from torch import Tensor, nn
 from torch.distributed.tensor import Shard
 
@@ -23,7 +25,7 @@ def is_gather(source: Spec, target: Spec) -> bool:
         and not (now.is_replicate() or now.is_partial())
         and not (isinstance(now, Shard) and source.shape[now.dim] == 1)
         and source.mesh.size(i) > 1
-        and source.shape.numel() > 1
+        and math.prod(source.shape) > 1
         for i, (now, then) in enumerate(zip(source.placements, target.placements, strict=True))
     )
 
@@ -34,7 +36,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def whole_bytes(*specs: Spec) -> int:
-    return sum(spec.shape.numel() * dtype_of(spec).itemsize for spec in specs)
+    return sum(math.prod(spec.shape) * dtype_of(spec).itemsize for spec in specs)
 
 
 def announce_gather(nbytes: int, what: str | None = None, *, has_rule: bool = True) -> None:

@@ -59,7 +59,11 @@ class Layout:
     @staticmethod
     def of(tensor: DTensor) -> Layout:
         spec = dtensor.spec_of(tensor)
-        return Layout.get(spec.mesh, spec.placements, spec.shape, memory_order(spec.stride))
+        try:
+            return Layout.get(spec.mesh, spec.placements, spec.shape, memory_order(spec.stride))
+        except TypeError:  # A compiler's sizes may be symbols. `int` guards its graph on them.
+            shape, stride = tuple(map(int, spec.shape)), tuple(map(int, spec.stride))
+            return Layout.get(spec.mesh, spec.placements, shape, memory_order(stride))
 
     @staticmethod
     def get(

@@ -17,6 +17,7 @@ from modestack._torch import autograd
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import constant
 from modestack._torch.graph_nodes import in_fake_run, is_real, opaque
+from modestack._torch.graph_outputs import make_views_after_graphs
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.origin import (
     Mark,
@@ -48,6 +49,7 @@ _RULES: dict[str, Callable[[Call], Any]] = {
 @constant
 def name_for(func: Callable[..., Any]) -> str:
     """A function cannot be an argument of a node, so it goes by a name."""
+    make_views_after_graphs(_may_be_view)
     if func not in _functions:
         _functions.append(func)
     return f"{operator_name(func)} {_functions.index(func)}"
@@ -58,6 +60,10 @@ def node(
     name: str, kind: str, options: Any, may_send: bool, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     return _run(_functions[int(name.split()[-1])], kind, options, may_send, args, kwargs)
+
+
+def _may_be_view(made: torch.fx.Node) -> bool:
+    return made.target is node and made.args[1] in ("view", "pieces")
 
 
 @without_torch_function

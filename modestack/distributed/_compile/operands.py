@@ -28,10 +28,8 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def layout_of(tensor: DTensor) -> Layout:
-    """`Layout.of`, for a tensor whose sizes may be symbols. The graph is then guarded on them."""
-    spec = dtensor.spec_of(tensor)
-    order = memory_order(tuple(map(int, spec.stride)))
-    layout = Layout.get(spec.mesh, spec.placements, tuple(map(int, spec.shape)), order)
+    """`Layout.of`, if the tensor may be in a graph."""
+    spec, layout = dtensor.spec_of(tensor), Layout.of(tensor)
     require(layout.simple is layout, "a tensor is neither sharded nor replicated")
     require(spec.mesh.get_coordinate() is not None, "this rank is not on the mesh")
     # A compiler drops the work on an empty tensor, and might drop one rank's message with it.

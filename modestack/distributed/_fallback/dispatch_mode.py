@@ -8,6 +8,7 @@ all ranks make the same. No result is left `Partial`.
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -177,7 +178,7 @@ class FallbackMode(TorchDispatchMode):
     ) -> Any:
         specs = [spec_on(mesh, tensor) for tensor in leaves((args, kwargs))]
         # Gathering a single number costs no more than reducing it, and deserves no warning.
-        costly = any(not is_replicated_spec(spec) and spec.shape.numel() > 1 for spec in specs)
+        costly = any(not is_replicated_spec(spec) and math.prod(spec.shape) > 1 for spec in specs)
         expected = checked(op, args, kwargs)
         # An attempt that is given up must have changed nothing.
         if costly and op.decomposition and not (op.is_view or op.written or op.is_random):

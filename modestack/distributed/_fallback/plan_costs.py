@@ -1,5 +1,6 @@
 """What a plan costs in memory: which tensors it leaves whole on every rank."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,20 +40,20 @@ def _is_large(result: Spec, operands: list[Spec]) -> bool:
     without its sharded dim, as a weighted mean is.
     """
     sharded = [
-        (spec.shape.numel(), spec.shape[p.dim])
+        (math.prod(spec.shape), spec.shape[p.dim])
         for spec in operands
         for i, p in enumerate(spec.placements)
         if isinstance(p, Shard) and result.placements[i].is_partial() and spec.mesh.size(i) > 1
     ]
     if not sharded:
         return False
-    size, (smallest, _), (largest, length) = result.shape.numel(), min(sharded), max(sharded)
+    size, (smallest, _), (largest, length) = math.prod(result.shape), min(sharded), max(sharded)
     return size >= smallest and size * length > largest
 
 
 def is_spread(spec: Spec) -> bool:
     """A shard of a dim of size 1, such as pooling leaves, is all on one rank."""
-    return spec.shape.numel() > 1 and any(
+    return math.prod(spec.shape) > 1 and any(
         spec.shape[p.dim] > 1 if isinstance(p, Shard) else not p.is_replicate()
         for p in spec.placements
     )
@@ -60,7 +61,7 @@ def is_spread(spec: Spec) -> bool:
 
 def grows(spec: Spec, wanted: Spec) -> bool:
     pairs = zip(spec.placements, wanted.placements, strict=True)
-    return spec.shape.numel() > 1 and any(
+    return math.prod(spec.shape) > 1 and any(
         now.is_shard() and then.is_replicate() for now, then in pairs
     )
 

@@ -1,6 +1,7 @@
 """Deciding how an operator can run on shards. Deciding sends no message, and all ranks agree."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -106,7 +107,7 @@ def _elementwise(
         return None  # `out=` would have to be resized, or the result cannot be sharded
     # Later assignments win, so going in reverse lets the first leader decide. A dim that is
     # broadcast has size 1 in the operand, and says nothing of how to divide the result.
-    leaders = leaders or sorted(specs, key=lambda spec: -spec.shape.numel())
+    leaders = leaders or sorted(specs, key=lambda spec: -math.prod(spec.shape))
     placements: list[Placement] = [Replicate()] * mesh.ndim
     for spec in reversed(leaders):
         shift = len(shape) - len(spec.shape)
