@@ -26,7 +26,8 @@ _Op = Callable[[Tensor], Tensor]
 def run_twice(stencil: Stencil, op: _Op, local: Tensor) -> DTensor:
     """As `stencil.run`, for an `op` that has no other operands and draws no random numbers."""
     last = stencil.cuts[-1] if stencil.cuts else None
-    if last is None or last.exchange is None:
+    # The window of an empty shard of the channels has other dims. Its peers' shards are empty too.
+    if last is None or last.exchange is None or not local.shape[stencil.leading - 1]:
         return stencil.run(op, local)
     # Autocast does not reach a backward of ours.
     local = stencil.window(local.to(stencil.dtype), stencil.cuts[:-1])
