@@ -28,6 +28,10 @@ def check(mesh, height, twice=False):
     x = randn(2, 4, height, 6)
     for name, func in (CASES | WAITING).items():
         with naming(name):
+            if twice and name == "cumprod":  # Torch's formula for that loops over the dim.
+                with pytest.warns(GatherWarning):
+                    compare(mesh, func, x, 2, strict=False, twice=True)
+                continue
             result, _ = compare(mesh, func, x, 2, strict="all", twice=twice)
             assert result.numel() <= x.numel() // 4 or result.to_local().numel() < result.numel()
 
