@@ -51,6 +51,8 @@ def pytest_itemcollected(item):
 def _no_default_left():
     yield
     ms.set_default_device(None)
+    # A guard that is left out of order turns off tensor subclasses for good, and later tests crash.
+    assert not torch._C._dispatch_tls_is_dispatch_key_excluded("Python")
 
 
 @pytest.fixture

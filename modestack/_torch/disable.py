@@ -1,6 +1,7 @@
 """Calls that are ours, not the user's, which no mode should see or change.
 
 All of these are much cheaper than `suspend_all`, and tensor subclasses do not see the calls either.
+On torch 2.11 some take effect when they are made, so make each in its own `with` statement.
 """
 
 import functools

@@ -81,7 +81,7 @@ def fill_fresh(tensor: Tensor, value: float) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return
     if has_values(tensor) and 0 not in tensor.stride():
-        hidden = contextlib.nullcontext() if is_wrapper(tensor) else no_torch_dispatch()
+        hidden = contextlib.nullcontext if is_wrapper(tensor) else no_torch_dispatch
         # Torch cannot fill a uint4 and the like.
-        with hidden, no_transforms(), contextlib.suppress(NotImplementedError):
+        with hidden(), no_transforms(), contextlib.suppress(NotImplementedError):
             tensor.detach().fill_(value)

@@ -215,9 +215,9 @@ def _copy(tensor: Tensor) -> Tensor:
     tensor = unwrapped(tensor)
     if torch.nn.parameter.is_lazy(tensor) or not (tensor.is_meta or has_values(tensor)):
         return tensor  # A tracer would put the copy in its graph.
-    hidden = contextlib.nullcontext() if is_wrapper(tensor) else no_torch_dispatch()
+    hidden = contextlib.nullcontext if is_wrapper(tensor) else no_torch_dispatch
     # A copy made in inference mode could not be patched into a run that trains.
-    with torch.inference_mode(False), hidden, contextlib.suppress(NotImplementedError):
+    with torch.inference_mode(False), hidden(), contextlib.suppress(NotImplementedError):
         return tensor.detach().clone()
     return tensor  # Torch cannot copy a uint4 and the like.
 
