@@ -207,3 +207,6 @@ CASES = {
     "cosine": lambda x: F.cosine_similarity(x, x.sin()),
     "broadcast token": lambda x: x[:, :, :1] * x,
 }
+
+if torch.__version__ < "2.12":  # It has no derivative there.
+    del CASES["narrow_copy"]
