@@ -74,6 +74,7 @@ def test_data_parallel_training_is_as_without_them(ms_mesh, wrapper):
     assert_close(train(CheckFinite(), Trace(keep="*")), train())
 
 
+@pytest.mark.requires_capability("distributed.fsdp2")
 @pytest.mark.parametrize("state", ["whole", "sharded"])
 def test_a_sharded_model_is_materialized(ms_mesh, state):
     def build():
