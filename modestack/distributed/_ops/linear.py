@@ -24,6 +24,7 @@ from modestack.distributed._attention.parts import (
 from modestack.distributed._attention.ring_product import ring_product
 from modestack.distributed._base.grad_sync import replicated
 from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack.distributed._ops.einsum import arranged, as_product
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import is_autocast, is_replicated, simple_layout
 
@@ -60,6 +61,23 @@ class Linear(MeshMode):
         if not _are_batches(left, right):
             return NotImplemented
         return _batched(left, right, call["input"], **options)
+
+    @handles_shards(torch.einsum)
+    def einsum(self, call: ms.Call) -> Any:
+        """torch's own would call `bmm` out of our sight, and DTensor would gather for that."""
+        equation, *operands = call.args
+        if len(operands) != 2 or not (layouts := layouts_of(operands)):
+            return NotImplemented
+        if (product := as_product(equation, *layouts)) is None:
+            return NotImplemented
+        left, right = reversed(operands) if product.swapped else operands
+        result = _batched(
+            self.dispatch(arranged, left, *product.left),
+            self.dispatch(arranged, right, *product.right),
+        )
+        if result is NotImplemented:
+            return NotImplemented
+        return self.dispatch(arranged, result, *product.result)
 
 
 def _apply(

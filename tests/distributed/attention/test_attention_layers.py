@@ -49,6 +49,24 @@ def test_batched_products(ms_mesh, ranks):
     compare_all(ms_mesh, lowered, [left.float(), right.bfloat16()], (1, 1), atol=0.1, rtol=0.05)
 
 
+@pytest.mark.ranks(3)
+def test_attention_written_with_einsum(ms_mesh):
+    heads, shared, scores = randn(2, 3, 7, 4), randn(2, 5, 4, seed=1), randn(2, 3, 7, 5, seed=2)
+    for equation, operands, dims, along in [
+        ("b h i d, b h j d -> b h i j", [heads, heads.cos()], (2, 2), 2),
+        ("bhid,bjd->bihj", [heads, shared], (2, 1), 1),
+        ("...ij,...jd->...id", [scores, shared[0]], (2, 0), 2),
+        ("bjd,bhij->bihd", [shared, scores], (1, 2), 1),
+        ("...id,jd", [heads, shared[0]], (2, 0), 2),
+    ]:
+        out, traffic = compare_all(ms_mesh, partial(torch.einsum, equation), operands, dims)
+        assert out.placements == (Shard(along),)
+        assert "allgather" not in "".join(traffic.messages).replace("_", "")
+    for equation in ("bid,bjd->bijk", "bd,bjd->bj", "bid,bjd->bii", "b1d,bjd->b1j"):
+        with on_mesh(ms_mesh), pytest.raises(RuntimeError, match="einsum"):
+            torch.einsum(equation, shard(shared, 1), shard(shared, 1))
+
+
 @pytest.mark.ranks(4)
 def test_attention_written_out_on_a_grid_of_ranks(ms_mesh):
     operands = [randn(3, 2, 5, 4, seed=seed) for seed in range(3)]
