@@ -39,6 +39,8 @@ GATHER = {
     "inv": lambda x: torch.linalg.inv(x[:, :1].mT * x[:, :1] + 9 * torch.eye(7)),
     "sort": lambda x: x.sort()[0],
     "mm": lambda x: x[0] @ randn(7, 9),
+    "index_add": lambda x: torch.zeros_like(X).index_add(2, torch.arange(7).flip(0), x),
+    "scatter_add": lambda x: torch.zeros_like(X).scatter_add(2, X.argsort(), x),
 }
 
 
@@ -75,6 +77,7 @@ def test_small_results_parameters_and_what_the_user_asks_for_are_no_gather(ms_me
         randomized(Embedded()),
         lambda x: (x.sum(), x.amax(-1), x.norm(), x.var(-1), F.mse_loss(x, X)),
         lambda x: x[0] @ x[0, :1].mT,
+        lambda x: X.new_zeros(3, 4, 2).index_add(2, torch.arange(7) % 2, x),
     ):
         compare(ms_mesh, func, X, -1, strict="all")
     with on_mesh(ms_mesh, strict="all"):

@@ -15,9 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from modestack._torch.sharding_prop import placed
+from modestack.distributed._base.gathers import announce_gather, whole_bytes
 from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import Layout
 from modestack.distributed._base.messages import Peers, send_and_receive
+from modestack.distributed._base.origin import current_origin
 from modestack.distributed._base.rank_checks import largest
 from modestack.distributed._base.transfer import Box, packed, sizes_of
 from modestack.distributed._fallback.gathered_views import pass_on
@@ -205,6 +207,14 @@ def read(move: Move, lookup: Lookup, pick: Callable[..., Tensor]) -> DTensor:
     return target.wrap(out)
 
 
+def _is_activation(total: Layout, terms: Layout) -> bool:
+    """Whether a sum over the ranks is no smaller than its terms, and so is no reduction."""
+    origin = current_origin()
+    # What backward sums is the gradient of a tensor that was whole in forward.
+    is_forward = origin is not None and not origin.backward
+    return is_forward and math.prod(total.shape) >= math.prod(terms.shape) > 1
+
+
 def write(
     move: Move,
     lookup: Lookup,
@@ -220,6 +230,8 @@ def write(
     groups = [move.mesh.get_group(i) for i in sorted(picked.dividing - x.dividing)]
     if (in_place and x is not given) or (groups and not (adds and lookup.x.dtype in _SUMMABLE)):
         return NotImplemented
+    if groups and _is_activation(x, picked):
+        announce_gather(whole_bytes(spec_on(move.mesh, lookup.x)), "adding to a replicated tensor")
     division = _divide(lookup, values, x, picked)
     local, target = _part(lookup.x, x), layout_like(move.expected, x, x.placements)
     out = local if in_place else target.empty(local).copy_(local)
