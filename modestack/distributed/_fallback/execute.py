@@ -47,6 +47,10 @@ def execute(
                 become(tensor, dtensor.wrap(local, spec_on(mesh, local)))  # `out=` was resized.
             elif local is not local_of(tensor):
                 local_of(tensor).copy_(move(local, wanted, spec))
+            # These count a write in the kernel, which has seen only the part. The count tells
+            # autograd that a view needs a new node, or that a saved tensor has changed.
+            if op.name.startswith("_foreach_") and isinstance(tensor, DTensor):
+                torch.autograd.graph.increment_version(tensor)
             pass_on(tensor)
 
     def finish(result: object, spec: Spec | None) -> Any:

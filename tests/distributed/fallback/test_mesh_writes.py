@@ -153,3 +153,21 @@ def test_a_write_reaches_a_slice_of_a_plain_parameter(ms_mesh):
     with on_mesh(ms_mesh):
         F.embedding(shard(ids, 0), ours[:, :2], max_norm=1.0).sum().backward()
     assert_close((ours, ours.grad), (theirs, theirs.grad))
+
+
+@pytest.mark.ranks(2)
+def test_autograd_sees_a_foreach_write(ms_mesh):
+    def doubled(x, index):
+        view = x[index]
+        torch._foreach_mul_([view], 2.0)
+        return x, view
+
+    for index in (slice(1, None), (..., slice(3, None))):
+        compare(ms_mesh, lambda x, index=index: doubled(x, index), randn(3, 7), 1)
+    with on_mesh(ms_mesh):
+        y = shard(randn(3, 7), 1).requires_grad_().exp()
+        loss = y.sum()
+        with torch.no_grad():
+            torch._foreach_mul_([y], 2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
