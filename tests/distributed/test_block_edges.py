@@ -33,6 +33,17 @@ def test_a_loss_after_the_block_has_the_right_gradient_and_warns(ms_mesh):
             assert_close(weight.grad, expected[0])
 
 
+def test_any_loss_that_is_left_unreduced_after_the_block_warns(ms_mesh):
+    x, weight = X[..., :6], randn(4, 4, 1).requires_grad_()
+    for loss in (F.l1_loss, lambda out, y: (out - y).norm(), lambda out, y: (out * y).sum()):
+        with on_mesh(ms_mesh):
+            out, y = F.conv1d(shard(x, 2), weight), shard(x, 2)
+        with pytest.warns(UserWarning, match="one rank's part") as caught:
+            found = torch.autograd.grad(loss(out, y), weight)
+        assert [w.filename for w in caught] == [__file__]
+        assert_close(found, torch.autograd.grad(loss(F.conv1d(x, weight), x), weight))
+
+
 def energy(x):
     return (x * x).sum() + x.mean(-1).square().sum()
 

@@ -6,7 +6,7 @@ is, unless it starts from a DTensor or some sharded graph is still waiting for i
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,8 +21,8 @@ from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._base.node_order import nodes_behind, run_in_order
 from modestack.distributed._base.origin import Mark, marks
 
-# Each is given the nodes of a sharded graph before they run. The folders above this one add them.
-preparations: list[Callable[[set[Node]], None]] = []
+# Each is given a sharded graph's nodes and roots before it runs. The folders above add them.
+preparations: list[Callable[[set[Node], Sequence[object]], None]] = []
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def _run(backward: BackwardPass) -> Any:
         return backward.run()
     grads = tuple(map(_distributed, backward.roots, backward.grads))
     for prepare in preparations:
-        prepare(nodes)
+        prepare(nodes, backward.roots)
     try:
         run = backward._replace(grads=grads).run
         results = run_in_order(run, nodes, backward.create_graph, backward.inputs)

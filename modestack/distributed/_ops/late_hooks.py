@@ -16,19 +16,42 @@ from modestack.distributed._base.warn_at import warn_at
 from modestack.distributed._fallback.backward import claim_function, is_unhooked_function, settled
 from modestack.distributed._fallback.dispatch_mode import FallbackMode, replace_fallback
 from modestack.distributed._fallback.plan_costs import is_spread
+from modestack.distributed._fallback.redistribute import has_partials
 from modestack.distributed._ops.mesh_mode import MeshMode
 
 Grads = Sequence[Tensor | None]
 
 
-def hook_late_nodes(open_block: Callable[[DeviceMesh], MeshMode], nodes: set[Node]) -> None:
+def hook_late_nodes(
+    open_block: Callable[[DeviceMesh], MeshMode], nodes: set[Node], roots: Sequence[object]
+) -> None:
+    means = set(filter(_is_unseen_mean, nodes))
+    if not means and any(map(_is_unfinished, roots)) and any(map(is_labelled, nodes)):
+        message = (
+            "This loss was reduced outside on_mesh, so its item() is one rank's part. "
+            "Its gradient is right. Compute the loss inside the on_mesh block."
+        )
+        warn_at(users_line(), message, UserWarning)
     for node in nodes:
-        if autograd.takes_a_mean(node) and not is_labelled(node):
+        if node in means:
             _hook_loss(node)
         elif autograd.is_compiled(node) or is_labelled(node):
             for earlier, _ in node.next_functions:
                 if earlier is not None and is_unhooked_function(earlier):
                     _hook_function(earlier, open_block)
+
+
+def _is_unseen_mean(node: Node) -> bool:
+    # DTensor has a rule for `nll_loss`, and `loss_parallel` its own.
+    is_mean = autograd.takes_a_mean(node) and not node.name().startswith("NllLoss")
+    return is_mean and not is_labelled(node)
+
+
+def _is_unfinished(root: object) -> bool:
+    if not isinstance(root, DTensor):
+        return False
+    spec = dtensor.spec_of(root)
+    return not spec.shape and has_partials(spec) and spec.mesh.size() > 1
 
 
 def _hook_function(node: Node, open_block: Callable[[DeviceMesh], MeshMode]) -> None:
@@ -57,8 +80,6 @@ def _hook_function(node: Node, open_block: Callable[[DeviceMesh], MeshMode]) -> 
 def _hook_loss(node: Node) -> None:
     """DTensor runs such a formula on each part, so that it divides by the part's size."""
     name = node.name().partition("Backward")[0]
-    if name.startswith("NllLoss"):  # DTensor has a rule for this one, and `loss_parallel` its own.
-        return
     site = users_line()
     label([node], Origin(name, site=site, backward=True, may_gather=True))
 
