@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+import modestack as ms
 from modestack._torch.autograd import next_node_number
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._base.backward_pass import watch_backward_passes
 from modestack.distributed._base.layout import Layout, to_local
 from modestack.distributed._base.origin import Origin, attributed_to, label_nodes
+from modestack.distributed._base.rank_checks import check_distributed
+from modestack.distributed._ops.mesh_mode import MeshMode
 from modestack.distributed._shard import wrap_dim
 from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored
 
@@ -37,6 +40,8 @@ def halo(dtensor: DTensor, dim: int, before: int, after: int, mode: str = "const
         raise ValueError(f"a halo's widths cannot be negative: got {before} and {after}")
     if mode not in _MODES:
         raise ValueError(f"a halo's mode is one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    if (block := ms.find(MeshMode)) is not None and block.check:
+        check_distributed(dtensor, "The DTensor given to halo")
     layout = Layout.of(dtensor).simple
     dim = wrap_dim(dim, len(layout.shape))
     size, width = layout.shape[dim], max(before, after)

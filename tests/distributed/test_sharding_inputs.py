@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from benchmarks.traffic import Traffic
 from helpers.one_process import whole
 from helpers.ranks import grid, randn
-from modestack.distributed import from_local, local_slices, on_mesh, shard
+from modestack.distributed import from_local, halo, local_slices, on_mesh, shard
 
 pytestmark = pytest.mark.ranks(3)
 X = randn(2, 7, 5)
@@ -141,7 +141,7 @@ def test_check_refuses_a_dtensor_whose_parts_are_not_one_tensor(ms_mesh):
     geometry = {"shape": X.shape, "stride": X.stride()}
     with on_mesh(ms_mesh, check=True):
         for x in (made((3, 3, 1)), made((3, 2, 2), **geometry)):
-            for use in (torch.mean, torch.relu):
+            for use in (torch.mean, torch.relu, lambda x: halo(x, 1, 1, 1)):
                 with pytest.raises(RuntimeError, match=r"distributed\.from_local"):
                     use(x)
         with pytest.raises(RuntimeError, match="replicas"):
