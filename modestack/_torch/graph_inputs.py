@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from modestack._torch import private_names
 
 with private_names():
+    from torch._dynamo import config
     from torch._dynamo.exc import unimplemented
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
@@ -37,6 +38,9 @@ def guard_shapes(is_ours: Callable[[DTensor], bool], is_opaque: Callable[[DTenso
                     explanation="Dynamo would make it again from its base, by DTensor's own rule.",
                     hints=["Clone the view."],
                 )
+            # Symbols would gain nothing, and Dynamo cannot guard on those of a view's base.
+            with config.patch(automatic_dynamic_shapes=False, assume_static_by_default=True):
+                return original(builder, value)
         return original(builder, value)
 
     VariableBuilder.wrap_tensor = wrap_tensor  # type: ignore[method-assign, assignment]

@@ -1,5 +1,6 @@
 """`torch.compile` under `on_mesh`: what is one graph, and that every result is one process's."""
 
+import contextlib
 import copy
 
 import pytest
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 import modestack as ms
 from helpers.one_process import randomized, whole
 from helpers.ranks import DEVICE, grid, randn
-from modestack.distributed import on_mesh, shard
+from modestack.distributed import on_mesh, report, shard
 
 pytestmark = pytest.mark.ranks(2)
 TOKENS, IMAGES = randn(2, 7, 4), randn(2, 2, 9, 6)
@@ -102,6 +103,15 @@ def test_ranks_recompile_together_though_only_one_has_a_shard_of_another_size(ms
 
 
 @pytest.mark.slow
+def test_a_report_on_one_rank_alone_changes_no_ranks_messages(ms_mesh):
+    found, reports = report(), ms_mesh.get_local_rank() == 0
+    with found if reports else contextlib.nullcontext():
+        assert graphs_of(ms_mesh, mlp(), [TOKENS], 1) == 1
+    # Each of the three layers sums its own gradients.
+    assert sum(row.count for row in found.rows if row.kind == "all_reduce") == 3 * reports
+
+
+@pytest.mark.slow
 def test_pointwise_calls_views_and_attention_along_other_dims_are_one_graph(ms_mesh):
     assert graphs_of(ms_mesh, Block(), [TOKENS], 1, fullgraph=True) == 1
 
@@ -150,6 +160,7 @@ def with_views_that_outlast_a_graph(x):
 BREAKING = {
     "views that outlast a graph": with_views_that_outlast_a_graph,
     "messages": lambda x: (x - x.mean(1, keepdim=True)).softmax(1).cumsum(1).tanh(),
+    "a bias for each row": lambda x: F.linear(x, TOKENS[0, :4], TOKENS[1]).tanh(),
     "a user's function": lambda x: Centre.apply(x).tanh(),
     "a write to a view": with_a_write_to_a_view,
 }
@@ -177,6 +188,23 @@ def test_a_mode_below_still_sees_each_call(ms_mesh):
 def test_sizes_may_change_and_leave_a_shard_empty(ms_mesh, dynamic):
     inputs = [randn(2, length, 4) for length in (7, 10, 5, 2, 1, 7)]
     assert graphs_of(ms_mesh, mlp(), inputs, 1, dynamic=dynamic) >= 4
+
+
+@pytest.mark.slow
+def test_a_second_size_makes_no_symbols_of_a_view_or_its_base(ms_mesh):
+    """Dynamo failed to guard on them in the attention of a Qwen2 layer."""
+
+    def heads(x):
+        x = x.unflatten(-1, (2, 2)).transpose(1, 2)
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+    def backend(module, inputs):
+        assert all(isinstance(each, torch.Tensor) for each in inputs)
+        return module.forward
+
+    inputs = [randn(2, length, 4) for length in (7, 10)]
+    assert graphs_of(ms_mesh, Then(nn.Linear(4, 4), heads), inputs, 1, backend) >= 4
 
 
 @pytest.mark.slow

@@ -103,6 +103,12 @@ class _Listener(EagerDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.owner = owner
 
+    @classmethod
+    @override
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a rank that reports would run eagerly, with other messages than the rest."""
+        return True
+
     @override
     @skip_frame
     def __torch_dispatch__(

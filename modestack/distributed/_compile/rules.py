@@ -75,7 +75,8 @@ def _options(kind: str, call: ms.Call, ndim: int) -> tuple[str, Any]:
         dims = (dim,) if isinstance(dim, int) else tuple(dim or range(ndim))
         return ("along" if kind == "along dim" else kind), dims
     if kind == "along the last":
-        return "along", (-1,)
+        has_rows = call["bias"] is not None and call["bias"].ndim > 1
+        return ("none" if has_rows else "along"), (-1,)
     if kind == "along a shape":
         return "along", tuple(range(-len(call["normalized_shape"]), 0))
     if kind == "along none":
