@@ -44,6 +44,19 @@ def test_any_loss_that_is_left_unreduced_after_the_block_warns(ms_mesh):
         assert_close(found, torch.autograd.grad(loss(F.conv1d(x, weight), x), weight))
 
 
+def test_a_regular_gradient_may_meet_a_sharded_one(ms_mesh):
+    def func(x):
+        y = x.sin()
+        return torch.cat([F.linear(y, randn(7, 7)), y])
+
+    plain, seed = X.clone().requires_grad_(), randn(6, 4, 7)
+    with on_mesh(ms_mesh, strict="all"):
+        x = shard(X, 1).requires_grad_()
+        out = func(x)
+    found = torch.autograd.grad(out, x, seed)[0]
+    assert_close(whole(found), torch.autograd.grad(func(plain), plain, seed)[0])
+
+
 def energy(x):
     return (x * x).sum() + x.mean(-1).square().sum()
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd
 from modestack._torch.autograd import BackwardPass
+from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import skip_own_frame
 from modestack.distributed._base.checkpoints import explain_recompute
 from modestack.distributed._base.layout import Layout, from_local, to_local
@@ -37,9 +38,10 @@ def _run(backward: BackwardPass) -> Any:
     if not (marks or from_dtensor):
         return backward.run()
     nodes = nodes_behind([*backward.roots, *backward.grads])
-    if not (from_dtensor or any(map(_is_ours, nodes))):
+    is_ours = any(map(_is_ours, nodes))
+    if not (from_dtensor or is_ours):
         return backward.run()
-    grads = tuple(map(_distributed, backward.roots, backward.grads))
+    grads = tuple(map(_distributed, backward.roots, backward.grads)) if is_ours else backward.grads
     for prepare in preparations:
         prepare(nodes, backward.roots)
     try:
@@ -59,9 +61,13 @@ def _is_ours(node: Node) -> bool:
     return Mark in autograd.metadata_of(node) or autograd.is_compiled(node)
 
 
+@without_torch_function
 def _distributed(root: object, grad: Tensor) -> Tensor:
-    """A compiled graph's backward takes only a DTensor for a DTensor."""
-    if isinstance(root, DTensor) and type(grad) is Tensor and autograd.is_compiled(root.grad_fn):
-        layout = Layout.of(root).simple
-        return from_local(to_local(grad, layout), layout)
-    return grad
+    """Autograd cannot add a regular gradient to a DTensor, and a compiled graph refuses one."""
+    if not isinstance(root, DTensor) or type(grad) is not Tensor:
+        return grad
+    layout = Layout.of(root).simple
+    fits = (grad.shape, grad.device, grad.layout) == (root.shape, root.device, root.layout)
+    if not fits or layout.mesh.get_coordinate() is None:
+        return grad
+    return from_local(to_local(grad, layout), layout)
