@@ -144,3 +144,14 @@ def test_a_report_lists_every_message_and_gather(ms_mesh):
     assert header.split() == ["kind", "operator", "module", "line", "count", "bytes"]
     assert len(lines) == len(found.rows) and "conv1d (backward)" in str(found)
     assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_report_names_the_call_whose_regular_operand_gets_a_gradient(ms_mesh):
+    position = randn(4, 7).requires_grad_()
+    with report() as found:
+        with on_mesh(ms_mesh, strict="all"):
+            loss, at = (shard(X, -1) * position).sum(), line()
+        loss.backward()
+    rows = [row for row in found.rows if row.kind == "all_gather"]
+    assert [(r.operator, r.backward, r.site) for r in rows] == [("mul", True, f"{__file__}:{at}")]
+    assert_close(position.grad, X.sum(0))

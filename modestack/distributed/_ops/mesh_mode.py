@@ -24,6 +24,7 @@ from modestack.distributed._base.origin import (
     Origin,
     Strict,
     attributed_to,
+    current_origin,
     label_nodes,
     operator_name,
 )
@@ -166,10 +167,14 @@ class MeshMode(ms.Mode):
         if distributed and learning:
             mesh = dtensor.spec_of(distributed[0]).mesh
             if any(map(_is_regular_with_grad, leaves((args, kwargs)))):
+                first_node = autograd.next_node_number()
                 args, kwargs = replaced(
                     (args, kwargs),
                     lambda t: as_replicated(t, mesh) if _is_regular_with_grad(t) else t,
                 )
+                # A report should say whose gradient it is that backward makes whole.
+                if is_reporting() and (origin := current_origin()):
+                    label_nodes(leaves((args, kwargs), DTensor), first_node, origin)
         # Nodes are numbered as they are made, which tells this call's from those before it.
         first_node = autograd.next_node_number()
         with only_fallback(FallbackMode(self.mesh)):
