@@ -157,7 +157,16 @@ def with_views_that_outlast_a_graph(x):
     return (y[..., :2] + second * constant + piece).tanh()
 
 
+def with_a_transpose_that_outlasts_a_graph(x):
+    y = x.tanh() * 2
+    keys = y.mT
+    scores = y @ keys
+    return scores.tanh() @ y + x.mT[0].mT
+
+
 BREAKING = {
+    "a transpose": with_a_transpose_that_outlasts_a_graph,
+    "torch.embedding": lambda x: torch.embedding(TOKENS[0], (x[..., 0] > 0).long()) * x,
     "views that outlast a graph": with_views_that_outlast_a_graph,
     "messages": lambda x: (x - x.mean(1, keepdim=True)).softmax(1).cumsum(1).tanh(),
     "a bias for each row": lambda x: F.linear(x, TOKENS[0, :4], TOKENS[1]).tanh(),

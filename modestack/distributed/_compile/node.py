@@ -34,6 +34,8 @@ _functions: list[Callable[..., Any]] = []
 # The results of earlier nodes, by id. No gathered view can be waiting for a write to one of these.
 _made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
+_VIEWS = ("T", "mT", "H", "mH", "real", "imag")
+
 _RULES: dict[str, Callable[[Call], Any]] = {
     "along": local_calls.along,
     "attention": local_calls.attention,
@@ -63,6 +65,8 @@ def node(
 
 
 def _may_be_view(made: torch.fx.Node) -> bool:
+    if made.target is getattr:  # Dynamo records `x.mT` and its like without asking any mode.
+        return isinstance(made.meta.get("example_value"), DTensor) and made.args[1] in _VIEWS
     return made.target is node and made.args[1] in ("view", "pieces")
 
 

@@ -80,6 +80,8 @@ def _options(kind: str, call: ms.Call, ndim: int) -> tuple[str, Any]:
     if kind == "along a shape":
         return "along", tuple(range(-len(call["normalized_shape"]), 0))
     if kind == "along none":
+        if call.func is not F.embedding:  # `torch.embedding` takes the weight first.
+            return "none", ()
         is_plain = call["max_norm"] is None and not (call["scale_grad_by_freq"] or call["sparse"])
         return ("along" if is_plain else "none"), ()
     if kind == "padding":
