@@ -26,17 +26,22 @@ NATIVE_SHARE := tests/scopes tests/carry tests/devices/test_factories.py \
 CORE := --ignore tests/distributed --ignore tests/native
 
 .PHONY: demo test test-full test-slow test-slow-sim test-vision coverage lint bench
-.PHONY: test-native test-sanitized extension docs
+.PHONY: test-cpu test-sim test-native test-sanitized extension docs
 
 demo: $(VENV)/package
 	$(BIN)/python examples/demo.py
 
+# The stages share nothing, so two run at a time. `make -j2 test-full` does the same.
 test: lint
-	$(PYTEST) --native $(NATIVE_SHARE)
+	$(MAKE) -j2 test-cpu test-sim
+
+test-cpu: $(VENV)/tools
 	$(PYTEST)
+
+test-sim: $(VENV)/tools
+	$(PYTEST) --native $(NATIVE_SHARE)
 	$(PYTEST) $(SIM) -m "on_device and not slow and not slow_on_sim"
 
-# The stages share nothing, so `make -j2 test-full` runs two at a time.
 test-full: test test-slow test-slow-sim test-vision test-native test-sanitized
 
 test-slow: $(VENV)/tools
