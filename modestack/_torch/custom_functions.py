@@ -1,9 +1,9 @@
 """Telling which `autograd.Function` is running, and which are other libraries' checkpoints."""
 
-import sys
-from types import FrameType
+import inspect
+import traceback
 
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import Function, FunctionCtx
 
 from modestack._torch.disable import no_torch_function
 from modestack._torch.trees import leaves
@@ -19,21 +19,21 @@ def differentiated_function() -> type | None:
 
     Torch's reentrant checkpoint does not count, since it differentiates them in its recompute.
     """
-    inner: FrameType = sys._getframe()
-    while (frame := inner.f_back) is not None:
-        module = frame.f_globals.get("__name__")
-        if module == "torch.autograd.function" and frame.f_code.co_name == "apply":
-            variables = frame.f_locals
-            if (cls := variables.get("cls")) is None or cls.__module__ == "torch.utils.checkpoint":
-                return None
-            return cls if _is_recorded(inner, variables["args"]) else None
-        inner = frame
+    # From torch 2.16 `apply` has no frame, so it is each class's `forward` that we look for.
+    classes = [Function]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    forwards = {getattr(inspect.unwrap(c.forward), "__code__", None): c for c in reversed(classes)}
+    for frame, _ in traceback.walk_stack(None):
+        if (found := forwards.get(frame.f_code)) is not None:
+            is_torchs = found.__module__ == "torch.utils.checkpoint"
+            return found if not is_torchs and _is_recorded([*frame.f_locals.values()]) else None
     return None
 
 
-def _is_recorded(forward: FrameType, args: object) -> bool:
+def _is_recorded(variables: list[object]) -> bool:
     """Gradients are off in the forward. Only its node, if it takes that, shows if they were on."""
-    for value in leaves([*forward.f_locals.values()], FunctionCtx):
+    for value in leaves(variables, FunctionCtx):
         return bool(value.next_functions)
     with no_torch_function():
-        return any(tensor.requires_grad for tensor in leaves(args))
+        return any(tensor.requires_grad for tensor in leaves(variables))
