@@ -327,16 +327,18 @@ def _unlike_eager(make_mode: MakeMode, forms: list[str]) -> str | None:
     return None
 
 
-def _backward(make_mode: Callable[[], Any], form: str, from_leaves: bool) -> None:
+def _backward(make_mode: Callable[[], Any], form: str, from_leaves: bool) -> bool:
+    """Returns whether the gradients are finite."""
     values = operands()
-    for name in "xy":
-        leaf = values[name].requires_grad_()
+    inputs = {name: values[name].requires_grad_() for name in "xy"}
+    for name, leaf in inputs.items():
         values[name] = leaf if from_leaves else leaf.clone()
     with make_mode():
         result = function_of(form)(**values)
     # A call such as `x[0] = y[0]` returns nothing, and leaves its result in x.
     if outputs := [t for t in leaves((result, values["x"])) if t.requires_grad]:
         torch.autograd.backward(outputs, [torch.ones_like(t) for t in outputs])
+    return all(t.grad is None or t.grad.isfinite().all() for t in inputs.values())
 
 
 def _failing_backward(
@@ -347,9 +349,10 @@ def _failing_backward(
         # Leaves show a write to an input, but a function that works in place refuses them.
         for from_leaves in (True, False):
             error = _trial(_backward, make_mode, form, from_leaves)
-            if error is None:
+            if not isinstance(error, Exception):
                 break
-            if _trial(_backward, contextlib.nullcontext, form, from_leaves) is None:
+            # A mode may well object to a NaN that plain torch lets pass.
+            if _trial(_backward, contextlib.nullcontext, form, from_leaves) is True:
                 return (
                     f"Backward fails: with inputs that require grad, `{form}` {_says(error)}; a "
                     "handler must not write into its inputs, or into a result that autograd saved."

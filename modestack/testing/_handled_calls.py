@@ -48,6 +48,9 @@ _FOR_NO_SIGNATURE = ("x", "x, y", "x, 0", "x, 0, y[0]", "x, torch.float64", "[0.
 
 # Functions whose arguments depend on one another too much to be guessed.
 _KNOWN = {
+    "Tensor.backward": "x.detach().requires_grad_().sum()",
+    "torch.autograd.backward": "x.detach().requires_grad_().sum()",
+    "torch.autograd.grad": "[(leaf := x.detach().requires_grad_()).sum()], [leaf]",
     "torch.einsum": "'ij,jk->ik', x, y",
     "torch.stft": "x.flatten(), 4, return_complex=True",
     "torch.istft": "torch.complex(x, y), 4",
