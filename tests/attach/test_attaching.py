@@ -87,6 +87,7 @@ def test_one_idle_pattern_among_several_gets_a_warning():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_module_cannot_be_chosen_and_a_model_may_hold_one():
     model = nn.Sequential(Block(), torch.jit.script(nn.Tanh()))
     with pytest.raises(TypeError, match="'1' is TorchScript"):

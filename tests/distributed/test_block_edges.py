@@ -62,6 +62,7 @@ def energy(x):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_and_traced_code_gives_whole_results(ms_mesh):
     scripted = torch.jit.script(energy)
     for func in (scripted, scripted, scripted, torch.jit.trace(energy, X)):

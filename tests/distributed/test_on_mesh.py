@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import modestack as ms
@@ -87,6 +88,7 @@ def test_ops_that_need_no_neighbour_stay_sharded(ms_mesh, name):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", MAY_GATHER)
+@sdpa_kernel(SDPBackend.MATH)  # The fused kernels have no double backward.
 def test_ops_across_shards_equal_one_process(ms_mesh, name):
     compare(ms_mesh, MAY_GATHER[name], randn(3, 4, 7), -1, strict=False, twice=True)
     x = randn(3, 4, 7)

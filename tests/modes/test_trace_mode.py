@@ -262,6 +262,8 @@ UNUSUAL = {
     "jit": lambda: torch.jit.trace(lambda x: x.sin(), torch.ones(2))(torch.ones(3)),
     "make_fx": lambda: make_fx(torch.sin)(torch.ones(2)).code,
 }
+if not hasattr(torch.jit, "trace"):
+    del UNUSUAL["jit"]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +11,8 @@ import torch.distributed as dist
 HEADER = """
 import os, signal, subprocess, time, unittest, pytest, torch.distributed as dist
 from pathlib import Path
+
+psutil = pytest.importorskip("psutil")
 
 pytestmark = pytest.mark.ranks(2)
 
