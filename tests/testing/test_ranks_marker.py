@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+psutil = pytest.importorskip("psutil")
+
 HEADER = """
 import os, signal, subprocess, time, unittest, pytest, torch.distributed as dist
 from pathlib import Path
-
-psutil = pytest.importorskip("psutil")
 
 pytestmark = pytest.mark.ranks(2)
 
