@@ -38,4 +38,5 @@ def grid():
 def randn(*shape, seed=0, dtype=torch.float64):
     """The same numbers on every rank and every device."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, dtype=dtype, generator=generator, device="cpu").to(DEVICE)
+    values = torch.randn(shape, dtype=dtype, generator=generator, device="cpu")
+    return values.to(DEVICE, non_blocking=True)  # Some tests forbid a host sync.

@@ -28,9 +28,11 @@ def check(mesh, height, twice=False):
     x = randn(2, 4, height, 6)
     for name, func in (CASES | WAITING).items():
         with naming(name):
-            if twice and name == "cumprod":  # Torch's formula for that loops over the dim.
-                with pytest.warns(GatherWarning):
-                    compare(mesh, func, x, 2, strict=False, twice=True)
+            # Torch's formula for the second derivative loops over the dim. On sim, under torch
+            # 2.11, so does that for the first.
+            if name == "cumprod" and (twice or torch.__version__ < "2.12"):
+                with warnings.catch_warnings(action="ignore", category=GatherWarning):
+                    compare(mesh, func, x, 2, strict=False, twice=twice)
                 continue
             result, _ = compare(mesh, func, x, 2, strict="all", twice=twice)
             assert result.numel() <= x.numel() // 4 or result.to_local().numel() < result.numel()
