@@ -99,9 +99,10 @@ bench: $(VENV)/tools
 # `make test-gpu` installs nothing: it uses $(PYTHON) as it is, and this checkout. Each part is a
 # target of its own, and `DEVICE=sim` rehearses any of them without a GPU.
 DEVICE ?= cuda
-GPU_PARTS := core collectives mesh spatial sweeps bench
+GPU_PARTS := core collectives mesh operators spatial sweeps bench
 HERE := PYTHONPATH=$(CURDIR) $(PYTHON)
 ON_GPU := $(HERE) -m pytest -ra --modestack-device=$(DEVICE)
+OPERATORS := attention fallback moves
 QUICK := -m "on_device and not slow"
 
 .PHONY: test-gpu $(GPU_PARTS:%=test-gpu-%)
@@ -118,8 +119,11 @@ test-gpu-collectives:
 	$(ON_GPU) $(QUICK) tests/distributed/async
 
 test-gpu-mesh:
-	$(ON_GPU) $(QUICK) tests/distributed --ignore tests/distributed/async \
-		--ignore tests/distributed/spatial
+	$(ON_GPU) $(QUICK) tests/distributed \
+		$(addprefix --ignore=tests/distributed/,async spatial $(OPERATORS))
+
+test-gpu-operators:
+	$(ON_GPU) $(QUICK) $(addprefix tests/distributed/,$(OPERATORS))
 
 test-gpu-spatial:
 	$(ON_GPU) $(QUICK) tests/distributed/spatial
