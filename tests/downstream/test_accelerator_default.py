@@ -53,6 +53,7 @@ def load(request, transformers, tmp_path):
     tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     torch.manual_seed(0)
     cls(cls.config_class(**SIZES, **tokens, **CONFIGS[request.param])).save_pretrained(tmp_path)
+    pytest.importorskip("accelerate")  # Under a default device, `from_pretrained` insists on it.
     return lambda **options: cls.from_pretrained(tmp_path, **options)
 
 
@@ -221,6 +222,7 @@ def test_torchvision_transforms_in_workers_and_without(start, as_on_cpu):
 
 
 def test_distilgpt2_generates_from_a_tokenizers_output(transformers, as_on_cpu, ms_device):
+    pytest.importorskip("accelerate")
     name = "distilbert/distilgpt2"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -263,6 +263,7 @@ def test_random_dtensors_differ_by_shard_and_agree_by_replica(ms_mesh):
 
 @pytest.mark.slow
 def test_operator_samples_give_the_cpus_values():
+    pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.utils._pytree import tree_map_only
 
