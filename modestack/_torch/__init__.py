@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-TESTED_RELEASES = ("2.11", "2.13", "2.16")
+TESTED_RELEASES = ("2.11", "2.13", "2.14", "2.16")
 
 
 @contextmanager
