@@ -38,12 +38,12 @@ from modestack._fingerprint.parts import shared
 from modestack._torch.global_state import (
     OPERATORS,
     describe_mesh,
-    is_dtensor,
     is_instance,
     mesh_groups,
     registered_parts,
     tensor_parts,
 )
+from modestack._torch.subclasses import is_dtensor
 
 Key = tuple[str, type, Any]
 VALUE, TEXT, TENSOR, ITEMS, MEMBERS, FIELDS = (

@@ -1,6 +1,5 @@
 """What sharded attention needs of torch's insides."""
 
-from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from modestack._torch import private_names
@@ -9,14 +8,9 @@ with private_names():
     from torch import _nested_tensor_from_mask_left_aligned as is_padded_on_the_right
     from torch.nn.attention import _cur_sdpa_kernel_backends
 
-__all__ = ["enabled_backends", "is_padded_on_the_right", "version_of"]
+__all__ = ["enabled_backends", "is_padded_on_the_right"]
 
 
 def enabled_backends() -> tuple[SDPBackend, ...]:
     """What `sdpa_kernel` allows now, in order of priority."""
     return tuple(_cur_sdpa_kernel_backends(with_priority=True))
-
-
-def version_of(tensor: Tensor) -> int:
-    """A count of the writes to a tensor and its views."""
-    return tensor._version

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from modestack._torch import private_names
 from modestack._torch.disable import no_torch_function
@@ -67,6 +67,20 @@ def next_node_number() -> int:
     return _get_sequence_nr()
 
 
+def nodes_behind(outputs: Iterable[Tensor | GradientEdge | None]) -> list[Node]:
+    """The whole graph that led to `outputs`."""
+    with no_torch_function():
+        pending = [
+            o.node if isinstance(o, GradientEdge) else getattr(o, "grad_fn", None) for o in outputs
+        ]
+    found: dict[Node, None] = {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found[node] = None
+            pending += [earlier for earlier, _ in node.next_functions]
+    return list(found)
+
+
 def nodes_since(tensors: Iterable[Tensor], first: int) -> list[Node]:
     """The nodes behind `tensors` that this thread has made since number `first`."""
     with no_torch_function():
@@ -100,10 +114,9 @@ def variable_of(node: Node | None) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
-def spans_devices(nodes: Iterable[Node]) -> bool:
-    """Whether gradients flow through more than one device, each of which has its own thread."""
-    devices = {gradient.device for node in nodes for gradient in node._input_metadata}
-    return len(devices) > 1
+def devices_of(nodes: Iterable[Node]) -> set[torch.device]:
+    """Those that the gradients flow through. Autograd has a thread for each."""
+    return {gradient.device for node in nodes for gradient in node._input_metadata}
 
 
 class BackwardPass(NamedTuple):

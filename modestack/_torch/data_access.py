@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modestack._torch import private_names
 from modestack._torch.disable import modes_disabled, no_torch_function
+from modestack._torch.subclasses import is_wrapper
 from modestack._torch.trees import leaves
 
 with private_names():
@@ -21,10 +22,6 @@ with private_names():
 __all__ = ["READ_DIRECTLY"]
 
 _T = TypeVar("_T", bound=Tensor)
-
-
-def is_wrapper(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

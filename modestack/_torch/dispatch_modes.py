@@ -62,6 +62,17 @@ def pop_dispatch_mode() -> TorchDispatchMode:
     return _pop_torch_dispatch_stack(None)  # type: ignore[no-any-return]
 
 
+def remove_dispatch_mode(
+    mode: TorchDispatchMode, pop: Callable[[], object] = pop_dispatch_mode
+) -> None:
+    """Torch pops only the top mode, so those above `mode` are held aside while `pop` runs."""
+    modes = dispatch_modes()
+    held = [pop_dispatch_mode() for _ in modes[list(map(id, modes)).index(id(mode)) + 1 :]]
+    pop()
+    for other in reversed(held):
+        push_dispatch_mode(other)
+
+
 def users_dispatch_modes() -> list[TorchDispatchMode]:
     """The modes that a recompute should have again.
 

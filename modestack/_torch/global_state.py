@@ -10,6 +10,7 @@ from torch import Tensor
 from modestack._torch import private_names
 from modestack._torch.data_access import inner_tensors
 from modestack._torch.disable import modes_disabled
+from modestack._torch.subclasses import is_dtensor
 
 with private_names():
     from torch._C import _autocast_supported_devices, _is_any_autocast_enabled
@@ -40,10 +41,6 @@ def registered_parts(value: object) -> tuple[Any, Any] | None:
 def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance`, for a class whose module may not have been imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(value: object) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 _described: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

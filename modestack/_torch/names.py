@@ -1,5 +1,6 @@
-"""What to call a function in a message."""
+"""What to call a function in a message, and what its name says of it."""
 
+import functools
 import inspect
 import re
 from types import MethodWrapperType
@@ -13,6 +14,15 @@ with private_names():
     from torch._ops import HigherOrderOperator
 
 _SUBMODULE = re.compile(r"^(linalg|fft|special)_")
+_AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())})
+
+
+@functools.lru_cache(maxsize=4096)
+def is_in_place(name: str) -> bool:
+    """Whether the function with this `__name__` writes into its first argument."""
+    name = name.partition(".")[0]  # An operator's name ends in its overload.
+    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def bare_name(func: object) -> str:

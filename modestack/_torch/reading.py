@@ -1,28 +1,21 @@
 """Reading a tensor's values from inside a handler, without the program noticing."""
 
-import sys
-
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modestack._torch import private_names
-from modestack._torch.data_access import is_wrapper
 from modestack._torch.disable import no_torch_dispatch
+from modestack._torch.dispatch_modes import dispatch_depth
 from modestack._torch.has_values import has_values, jit_tracing
+from modestack._torch.subclasses import is_dtensor, is_wrapper
 
 with private_names():
-    from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+    from torch._C import _are_functorch_transforms_active
     from torch._C import _DisableFuncTorch as no_transforms
     from torch._C._functorch import is_functorch_wrapped_tensor
 
-__all__ = ["is_dtensor", "is_plain", "no_transforms", "readable", "unwrapped"]
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    """Importing DTensor takes a while, and until someone has, no tensor is one."""
-    module = None if type(tensor) is Tensor else sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+__all__ = ["is_plain", "no_transforms", "readable", "unwrapped"]
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -31,7 +24,7 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) is Tensor
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and not (_len_torch_dispatch_stack() or _are_functorch_transforms_active() or jit_tracing())
+        and not (dispatch_depth() or _are_functorch_transforms_active() or jit_tracing())
     )
 
 

@@ -155,15 +155,3 @@ def _may_be_scaled(made: object, given: object) -> bool:
     with no_torch_function():
         is_half = any(tensor.dtype == torch.float16 for tensor in leaves((made, given)))
     return is_half and largest(given) > 1
-
-
-def nodes_behind(tensors: object) -> list[Node]:
-    """The whole graph that led to these tensors."""
-    with no_torch_function():
-        pending = [tensor.grad_fn for tensor in leaves(tensors)]
-    found: dict[Node, None] = {}
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found[node] = None
-            pending += [earlier for earlier, _ in node.next_functions]
-    return list(found)

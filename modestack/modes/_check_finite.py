@@ -20,16 +20,18 @@ from modestack._torch.autograd import (
     in_function_forward,
     next_node_number,
     node_number,
+    nodes_behind,
     nodes_since,
 )
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.names import name_of
-from modestack._torch.reading import is_dtensor, is_plain
+from modestack._torch.reading import is_plain
 from modestack._torch.running import inside
+from modestack._torch.subclasses import is_dtensor
 from modestack._torch.trees import leaves
 from modestack.modes._addresses import Addresses, Patterns, as_patterns
-from modestack.modes._check_backward import BACKWARD, GradientChecks, Source, nodes_behind
+from modestack.modes._check_backward import BACKWARD, GradientChecks, Source
 from modestack.modes._flaws import Flaw, is_float, worst
 from modestack.modes._results import ALLOCATING, fill_fresh, given_by, written
 
@@ -254,7 +256,7 @@ class CheckFinite(ms.Mode):
                     self._watch_unseen(earlier, lambda name: source(f"{name}, before this call"))
 
     def _watch_rest(self, tensors: object, description: str) -> None:
-        for node in nodes_behind(tensors):
+        for node in nodes_behind(leaves(tensors)):
             self._watch_unseen(node, lambda name: Source(f"{name}, {description}"))
 
     def _watch_unseen(self, node: Node, otherwise: Callable[[str], Source]) -> None:

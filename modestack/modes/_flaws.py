@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from modestack._torch.disable import no_torch_dispatch, no_torch_function
-from modestack._torch.reading import is_dtensor, no_transforms, readable
+from modestack._torch.reading import no_transforms, readable
+from modestack._torch.subclasses import is_dtensor
 from modestack._torch.trees import leaves
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import modestack as ms
-from modestack._torch.reading import is_dtensor
+from modestack._torch.subclasses import is_dtensor
 from modestack._torch.tensor_state import keep_hooks
 from modestack.modes._instances import instances
 from modestack.modes._meta_init import fills_its_storage, parameter_like

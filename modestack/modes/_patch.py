@@ -15,11 +15,12 @@ from typing_extensions import override
 import modestack as ms
 from modestack._callsite import warn
 from modestack._patterns import matcher
-from modestack._torch.autograd import current_backward, in_function_forward
+from modestack._torch.autograd import in_function_forward
 from modestack._torch.checkpoints import uncarried_checkpoint, uncarried_composable_checkpoint
 from modestack._torch.custom_functions import differentiated_function, is_foreign_checkpoint
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
+from modestack._torch.function_modes import in_backward
 from modestack._torch.trees import leaves, replaced
 from modestack.modes._addresses import Addresses, nearest, uncounted
 from modestack.modes._results import given_by, mapped, shaped_like, written
@@ -171,7 +172,7 @@ class Patch(ms.Mode):
                 )
         elif not torch.is_grad_enabled():
             return
-        if self._attachments or current_backward() >= 0:
+        if self._attachments or in_backward():
             return
         if (checkpoint := _uncarried()) is not None and id(checkpoint) != self._checkpoint_around:
             warn(

@@ -1,7 +1,6 @@
 """Which tensors a call writes into, and which it gives."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +9,12 @@ import torch
 from torch import Tensor
 
 import modestack as ms
-from modestack._torch.data_access import is_wrapper
 from modestack._torch.disable import no_torch_dispatch
 from modestack._torch.has_values import has_values
+from modestack._torch.names import is_in_place
 from modestack._torch.reading import no_transforms, unwrapped
+from modestack._torch.subclasses import is_wrapper
 from modestack._torch.trees import leaves
-
-_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
-_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 ALLOCATING = frozenset(
     {torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted}
@@ -30,7 +27,7 @@ def written(call: ms.Call) -> Any:
     """The argument that takes the call's result: a tensor, several, or None if there is none."""
     func, kwargs = call.func, call.kwargs
     # Torch's Python functions hand `inplace` on by keyword, however it was given to them.
-    if _is_in_place(getattr(func, "__name__", "")) or (
+    if is_in_place(getattr(func, "__name__", "")) or (
         kwargs.get("inplace") and inspect.isfunction(func)
     ):
         # The functions of `torch.nn.init` hand everything on by keyword.
@@ -38,12 +35,6 @@ def written(call: ms.Call) -> Any:
     else:
         target = kwargs.get("out")
     return target if target is not None and leaves(target) else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_in_place(name: str) -> bool:
-    name = name.partition(".")[0]  # An operator's name ends in its overload.
-    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
 
 
 def given_by(call: ms.Call, result: Any) -> Any:

@@ -13,12 +13,12 @@ from typing_extensions import override
 
 import modestack as ms
 from modestack._patterns import matcher
-from modestack._torch.autograd import current_backward
-from modestack._torch.data_access import is_wrapper
 from modestack._torch.disable import no_torch_dispatch, no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
+from modestack._torch.function_modes import in_backward
 from modestack._torch.has_values import has_values
-from modestack._torch.reading import is_dtensor, no_transforms, unwrapped
+from modestack._torch.reading import no_transforms, unwrapped
+from modestack._torch.subclasses import is_dtensor, is_wrapper
 from modestack._torch.trees import leaves
 from modestack.modes import _summaries, _trace_rows, _trace_table
 from modestack.modes._addresses import Addresses, Patterns, as_patterns, nearest
@@ -83,7 +83,7 @@ class Trace(ms.Mode):
             break_graph()
         result = call.proceed()
         # Not every library's checkpoint asks `for_recompute`, but each recomputes during backward.
-        if (given := given_by(call, result)) is None or current_backward() >= 0:
+        if (given := given_by(call, result)) is None or in_backward():
             return result
         address = sys.intern(self._addresses.next(call))
         tensors = [given] if isinstance(given, Tensor) else leaves(given)

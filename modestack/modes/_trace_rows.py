@@ -13,7 +13,8 @@ from typing_extensions import override
 import modestack as ms
 from modestack._torch.disable import no_torch_dispatch
 from modestack._torch.has_values import jit_tracing
-from modestack._torch.reading import is_dtensor, is_plain, no_transforms, readable
+from modestack._torch.reading import is_plain, no_transforms, readable
+from modestack._torch.subclasses import is_dtensor
 from modestack._torch.tensor_state import write_count
 from modestack.modes._results import written
 from modestack.modes._summaries import PIECE, Pending, Summaries, Summary

@@ -6,7 +6,7 @@ on the caller's. C++ counts one device for any Python backend, so only `sim:0` h
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from typing_extensions import override
 
 from modestack._torch import private_names, tls
+from modestack._torch.autograd import devices_of, nodes_behind
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.sim import memory, runtime
 
@@ -78,21 +79,11 @@ def _engine_has_device_thread() -> bool:
     return True
 
 
-def _reaches_other_index(roots: Iterable[Tensor | GradientEdge]) -> bool:
+def _reaches_other_index(roots: Sequence[Tensor | GradientEdge]) -> bool:
     """Whether a gradient will flow through a sim device that has no thread."""
-    devices: set[torch.device] = set()
-    pending: list[Any] = []
     with DisableTorchFunction():
-        for root in roots:
-            if isinstance(root, Tensor):
-                devices.add(root.device)
-            pending.append(root.grad_fn if isinstance(root, Tensor) else root.node)
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            devices.update(gradient.device for gradient in node._input_metadata)
-            pending.extend(following for following, _ in node.next_functions)
+        devices = {root.device for root in roots if isinstance(root, Tensor)}
+    devices |= devices_of(nodes_behind(roots))
     return any(device.type == "sim" and device.index for device in devices)
 
 
@@ -101,7 +92,7 @@ def take_over_engine() -> None:
 
     @functools.wraps(run_backward)
     @skip_frame
-    def run(roots: Iterable[Tensor | GradientEdge], *args: Any, **kwargs: Any) -> Any:
+    def run(roots: Sequence[Tensor | GradientEdge], *args: Any, **kwargs: Any) -> Any:
         # The engine fails an assertion if it looks for a thread that it does not have.
         threaded = (
             torch.autograd.is_multithreading_enabled()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -14,9 +15,7 @@ import modestack as ms
 from modestack._torch.collectives import pass_lazy_tensors_to
 from modestack._torch.dispatch_modes import (
     EagerDispatchMode,
-    dispatch_modes,
-    pop_dispatch_mode,
-    push_dispatch_mode,
+    remove_dispatch_mode,
 )
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.function_bodies import body
@@ -90,12 +89,7 @@ class _Operators(EagerDispatchMode):
 
     @override
     def __exit__(self, *exception: Any) -> None:
-        # Torch pops whatever is on top, which need not be us.
-        modes = dispatch_modes()
-        above = [pop_dispatch_mode() for _ in modes[modes.index(self) + 1 :]]
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        for mode in reversed(above):
-            push_dispatch_mode(mode)
+        remove_dispatch_mode(self, partial(super().__exit__, *exception))
 
 
 class _Block(AbstractContextManager[None]):

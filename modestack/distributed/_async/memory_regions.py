@@ -10,7 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from modestack._torch.data_access import identity, inner_tensors, is_wrapper
+from modestack._torch.data_access import identity, inner_tensors
+from modestack._torch.subclasses import is_wrapper
 
 # Past this many steps we say that two regions overlap, since a needless wait is harmless.
 _EFFORT = 1000

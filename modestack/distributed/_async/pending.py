@@ -18,8 +18,8 @@ from torch import Tensor
 
 from modestack._callsite import entry_into
 from modestack._torch.collectives import API_MODULE, is_capturing
-from modestack._torch.data_access import is_wrapper
 from modestack._torch.disable import modes_disabled, no_torch_function, writing_with_modes_disabled
+from modestack._torch.subclasses import is_wrapper
 from modestack.distributed._async.memory_regions import Region, RegionIndex, regions
 
 Owner = dict["Collective", None]  # an ordered set, which a collective leaves when it is over

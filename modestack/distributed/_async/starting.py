@@ -17,9 +17,10 @@ from modestack._torch.collectives import (
     trace_wait,
     uses_streams,
 )
-from modestack._torch.data_access import inner_tensors, is_wrapper
+from modestack._torch.data_access import inner_tensors
 from modestack._torch.disable import no_torch_function, writing_with_modes_disabled
 from modestack._torch.operators import Operator, OpOverload, describe
+from modestack._torch.subclasses import is_wrapper
 from modestack._torch.trees import replaced
 from modestack.distributed._async.draining import make_room, wait_for_all
 from modestack.distributed._async.handle import Handle

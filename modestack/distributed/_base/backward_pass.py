@@ -19,11 +19,11 @@ from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import skip_own_frame
 from modestack.distributed._base.checkpoints import explain_recompute
 from modestack.distributed._base.layout import Layout, from_local, to_local
-from modestack.distributed._base.node_order import nodes_behind, run_in_order
+from modestack.distributed._base.node_order import run_in_order
 from modestack.distributed._base.origin import Mark, marks
 
 # Each is given a sharded graph's nodes and roots before it runs. The folders above add them.
-preparations: list[Callable[[set[Node], Sequence[object]], None]] = []
+preparations: list[Callable[[list[Node], Sequence[object]], None]] = []
 
 
 @functools.cache
@@ -37,7 +37,7 @@ def _run(backward: BackwardPass) -> Any:
     from_dtensor = any(isinstance(root, DTensor) for root in backward.roots)
     if not (marks or from_dtensor):
         return backward.run()
-    nodes = nodes_behind([*backward.roots, *backward.grads])
+    nodes = autograd.nodes_behind([*backward.roots, *backward.grads])
     is_ours = any(map(_is_ours, nodes))
     if not (from_dtensor or is_ours):
         return backward.run()

@@ -16,13 +16,13 @@ parameters. They keep their order among themselves, since a parameter's hook may
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from modestack._torch import autograd
 from modestack._torch.disable import without_torch_function
@@ -41,18 +41,18 @@ def run_last(node: Node) -> None:
 
 @skip_own_frame
 def run_in_order(
-    run: Callable[[], Any], nodes: set[Node], create_graph: bool, inputs: object
+    run: Callable[[], Any], nodes: list[Node], create_graph: bool, inputs: object
 ) -> Any:
     """`run` is a backward pass over `nodes`."""
     # `backward` adds to the `.grad` of these, which may have a graph from an earlier pass.
     targets = leaves([inputs, *map(autograd.variable_of, nodes)]) if create_graph else []
-    earlier = nodes | nodes_behind(_grads_of(targets))
-    one_thread = torch.accelerator.current_accelerator() and autograd.spans_devices(nodes)
+    earlier = {*nodes, *autograd.nodes_behind(_grads_of(targets))}
+    one_thread = torch.accelerator.current_accelerator() and len(autograd.devices_of(nodes)) > 1
     threads = torch.autograd.is_multithreading_enabled() and not one_thread
     with torch.autograd.set_multithreading_enabled(threads), _collecting_last(nodes):
         results = run()
     if create_graph:
-        made = nodes_behind([*leaves(results), *_grads_of(targets)]) - earlier
+        made = set(autograd.nodes_behind([*leaves(results), *_grads_of(targets)])) - earlier
         for node in sorted(made, key=autograd.node_number):
             if autograd.variable_of(node) is None:  # Accumulation has the highest number already.
                 autograd.set_node_number(node, next(_high_numbers))
@@ -60,7 +60,7 @@ def run_in_order(
 
 
 @contextmanager
-def _collecting_last(nodes: set[Node]) -> Iterator[None]:
+def _collecting_last(nodes: list[Node]) -> Iterator[None]:
     """Gives the lowest numbers to the nodes that hand on sums, for one pass."""
     last = [node for node in nodes if _RUNS_LAST in autograd.metadata_of(node)]
     last.sort(key=autograd.node_number)
@@ -79,19 +79,6 @@ def _collecting_last(nodes: set[Node]) -> Iterator[None]:
     finally:
         for node, number in numbers.items():
             autograd.set_node_number(node, number)
-
-
-@without_torch_function
-def nodes_behind(outputs: Iterable[Tensor | GradientEdge | None]) -> set[Node]:
-    pending = [
-        o.node if isinstance(o, GradientEdge) else getattr(o, "grad_fn", None) for o in outputs
-    ]
-    found: set[Node] = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in found:
-            found.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return found
 
 
 @without_torch_function

@@ -18,8 +18,8 @@ from modestack._torch import autograd
 from modestack._torch.dispatch_modes import (
     EagerDispatchMode,
     dispatch_modes,
-    pop_dispatch_mode,
     push_dispatch_mode,
+    remove_dispatch_mode,
 )
 from modestack._torch.dynamo import skip_frame
 from modestack._torch.operators import OpOverload
@@ -67,10 +67,7 @@ class report:
         return self
 
     def __exit__(self, *_: object) -> None:
-        listener, modes = self._open.pop(), dispatch_modes()
-        above = [pop_dispatch_mode() for _ in modes[modes.index(listener) :]][:-1]
-        for mode in reversed(above):
-            push_dispatch_mode(mode)
+        remove_dispatch_mode(self._open.pop())
 
     @property
     def rows(self) -> list[Row]:

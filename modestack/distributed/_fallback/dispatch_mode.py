@@ -25,8 +25,8 @@ from modestack._torch import autograd, dtensor, operators
 from modestack._torch.dispatch_modes import (
     TorchDispatchMode,
     dispatch_modes,
-    pop_dispatch_mode,
     push_dispatch_mode,
+    remove_dispatch_mode,
 )
 from modestack._torch.dynamo import compiler_disable, is_higher_order
 from modestack._torch.operators import Operator, OpOverload, honouring_conjugates
@@ -264,11 +264,8 @@ def replace_fallback(fallback: FallbackMode | None) -> FallbackMode | None:
 
     Two would each reseed a random operator.
     """
-    old, above = current_fallback(), []
-    while old is not None and (mode := pop_dispatch_mode()) is not old:
-        above.append(mode)
-    for mode in reversed(above):
-        push_dispatch_mode(mode)
+    if (old := current_fallback()) is not None:
+        remove_dispatch_mode(old)
     if fallback is not None:
         push_dispatch_mode(fallback)
     return old

@@ -14,13 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from modestack._callsite import users_line
 from modestack._torch.dynamo import skip_own_frame
+from modestack._torch.names import IN_PLACE_OPERATORS
 from modestack._torch.operators import operators_named
 from modestack.distributed._base.warn_at import warn_at
 
 # How many writes to a tensor's memory have been passed on, or None if nothing is linked to it.
 Count = Callable[[Tensor], int | None]
 
-_AUGMENTED = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _MESSAGE = (
     "this write was made outside on_mesh, to a view that had to be copied between the ranks or to "
     "the base of one, so the other does not see it. Write inside the block, or clone the view."
@@ -31,7 +31,7 @@ _MESSAGE = (
 def warn_of_unseen_writes(count: Count) -> None:
     """From the first call on."""
     names = [name for name in dir(Tensor) if name.endswith("_") and _writes(name)]
-    for name in [*names, "__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())]:
+    for name in [*names, *IN_PLACE_OPERATORS.intersection(dir(Tensor))]:
         setattr(DTensor, name, _watched(name, count))
 
 

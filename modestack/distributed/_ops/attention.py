@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 import modestack as ms
-from modestack._torch.attention import enabled_backends, version_of
+from modestack._torch.attention import enabled_backends
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dispatch_modes import without_dispatch_modes
+from modestack._torch.tensor_state import write_count
 from modestack.distributed._attention.kernel import Options, attend, drawing_from, generator_state
 from modestack.distributed._attention.parts import layouts_of, mask_part, moved, part
 from modestack.distributed._attention.plan import HEADS, Plan, plan_for, result_shape
@@ -117,7 +118,7 @@ def _own_mask(mask: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
     if local.requires_grad or local.is_inference() or dtype == torch.bool:
         return local.to(dtype, copy=True)
     # One process saves a float mask once for all its layers, so they share this copy too.
-    memory = weakref.ref(local.untyped_storage()), local.storage_offset(), version_of(local)
+    memory = weakref.ref(local.untyped_storage()), local.storage_offset(), write_count(local)
     key = *memory, local.shape, local.stride(), local.dtype, dtype
     if (copy := _copies.get(key)) is None:
         with without_dispatch_modes():  # A checkpoint must count the same operators either way.

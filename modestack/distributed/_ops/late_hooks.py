@@ -23,7 +23,7 @@ Grads = Sequence[Tensor | None]
 
 
 def hook_late_nodes(
-    open_block: Callable[[DeviceMesh], MeshMode], nodes: set[Node], roots: Sequence[object]
+    open_block: Callable[[DeviceMesh], MeshMode], nodes: list[Node], roots: Sequence[object]
 ) -> None:
     means = set(filter(_is_unseen_mean, nodes))
     if not means and any(map(_is_unfinished, roots)) and any(map(is_labelled, nodes)):

@@ -60,4 +60,4 @@ def made_plain(operands: Any) -> Any:
 
 def _is_convertible(tensor: Tensor) -> bool:
     cls = type(tensor)
-    return cls is not DTensor and has_own_function(cls) and not is_wrapper(cls)
+    return cls is not DTensor and has_own_function(cls) and not is_wrapper(tensor)

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import dtensor
+from modestack._torch.names import is_in_place
 from modestack._torch.sharding_prop import take_local
 from modestack._torch.trees import leaves, replaced
 from modestack.distributed._base.gathers import allowing_gathers, announce_gather, whole_bytes
@@ -23,13 +24,10 @@ from modestack.distributed._fallback.plan_costs import is_spread
 from modestack.distributed._fallback.redistribute import has_partials
 
 _SET_DATA, _SET_GRAD = (getattr(Tensor, name).__set__ for name in ("data", "grad"))
-_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
 
 def written(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    name = operator_name(func)
-    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+    if is_in_place(operator_name(func)):
         return leaves(args[:1])
     return leaves(kwargs["out"]) if "out" in kwargs else []
 

@@ -137,12 +137,13 @@ def test_only_a_process_with_a_sharded_graph_still_to_run_walks_other_graphs(ms_
         """Whether Python code looks at the nodes of a graph that has no DTensor."""
         x = torch.ones(2, requires_grad=True)
         loss, called = x.sin().sum(), []
-        sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+        sys.setprofile(lambda frame, *_: called.append((frame.f_code, frame.f_back)))
         try:
             loss.backward()
         finally:
             sys.setprofile(None)
-        return "nodes_behind" in called
+        callers = [caller for code, caller in called if code.co_name == "nodes_behind"]
+        return any("distributed" in caller.f_globals["__name__"] for caller in callers)
 
     gc.collect()  # Earlier tests in this process may have left graphs.
     with on_mesh(ms_mesh):

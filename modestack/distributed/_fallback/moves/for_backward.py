@@ -10,9 +10,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.tensor import DTensor
 
 from modestack._torch import autograd, dtensor
-from modestack._torch.attention import version_of
 from modestack._torch.disable import without_torch_function
 from modestack._torch.saved_tensors import saves_without_hooks
+from modestack._torch.tensor_state import write_count
 from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._fallback.gathered_views import is_copied_view
 
@@ -30,17 +30,17 @@ def sparing_sources(operands: Sequence[DTensor]) -> AbstractContextManager[None]
 
 
 @without_torch_function
-def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), version_of(tensor)
+def _pack(tensor: Tensor) -> tuple[Tensor, int | None]:
+    return tensor.detach(), write_count(tensor)
 
 
 @without_torch_function
-def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+def _unpack(packed: tuple[Tensor, int | None]) -> Tensor:
     tensor, version = packed
-    if version_of(tensor) != version:  # Autograd leaves this check to the hooks.
+    if write_count(tensor) != version:  # Autograd leaves this check to the hooks.
         raise RuntimeError(
             f"a tensor of shape {tuple(tensor.shape)} that backward needs has been modified by an "
-            f"inplace operation: it was saved at version {version}, and is at {version_of(tensor)}"
+            f"inplace operation: it was saved at version {version}, and is at {write_count(tensor)}"
         )
     return tensor
 
