@@ -20,6 +20,7 @@ from modestack._scopes.mode import Mode
 from modestack._stack.enter_exit import check_invariants
 from modestack._stack.state import MaskedDeviceContext, PinnedDevice
 from modestack._stack.sync import read, sweep
+from modestack._tables import as_table
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext
 
@@ -56,8 +57,7 @@ class _Layers(tuple[Layer, ...]):
             return "(no layers)"
         rows = [("#", "layer", "opened at")]
         rows += [(str(i), _name(x.mode), x.opened_at or "?") for i, x in enumerate(self)]
-        widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
-        return "\n".join(f"{a:>{widths[0]}}  {b:<{widths[1]}}  {c}" for a, b, c in rows)
+        return as_table(rows, numbers=[0])
 
 
 def _name(mode: TorchFunctionMode) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 from typing_extensions import override
 
 import modestack as ms
+from modestack._tables import as_table
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import break_graph, is_dynamo_compiling
 from modestack._torch.has_values import jit_tracing
@@ -95,8 +96,7 @@ class Record(ms.Mode):
         for name, row in sorted(self.rows.copy().items(), key=lambda item: -item[1].seconds):
             figures = str(row.calls), f"{row.seconds * 1e3:.3f}"
             table.append((name, *figures, _commonest(row.shapes), _commonest(row.sites)))
-        a, b, c, d = (max(len(line[column]) for line in table) for column in range(4))
-        return "\n".join(f"{v:<{a}}  {w:>{b}}  {x:>{c}}  {y:<{d}}  {z}" for v, w, x, y, z in table)
+        return as_table(table, numbers=[1, 2])
 
 
 def _shapes(call: ms.Call) -> str:

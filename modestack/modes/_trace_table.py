@@ -3,6 +3,7 @@
 import html
 from collections.abc import Sequence
 
+from modestack._tables import as_table
 from modestack.modes._summaries import Summary
 from modestack.modes._trace_rows import Row
 
@@ -11,9 +12,7 @@ _SHOWN = 2000  # A longer table loses its middle.
 
 
 def as_text(rows: Sequence[Row], dropped: int) -> str:
-    lines = [_HEADER, *_lines(rows, dropped)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(_HEADER))]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return as_table([_HEADER, *_lines(rows, dropped)])
 
 
 def as_html(rows: Sequence[Row], dropped: int) -> str:

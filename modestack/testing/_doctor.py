@@ -2,9 +2,11 @@
 
 import importlib.metadata
 import platform
+import textwrap
 
 import torch
 
+from modestack._tables import as_table
 from modestack._torch import TESTED_RELEASES, gates
 from modestack.testing._capabilities import declared_types, known_names, supports
 from modestack.testing._devices import present_types
@@ -34,11 +36,7 @@ def _native_module() -> str:
 
 
 def _print_table(title: str, rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(title)
-    for row in rows:
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-    print()
+    print(title, textwrap.indent(as_table(rows), "  "), "", sep="\n")
 
 
 def main() -> int:

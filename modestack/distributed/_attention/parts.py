@@ -8,13 +8,12 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Parameter
 
 from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.grad_sync import replicated
-from modestack.distributed._base.layout import Layout, memory_order, to_local
+from modestack.distributed._base.layout import Layout, layout_on, to_local
 from modestack.distributed._base.regions import between
 from modestack.distributed._base.transfer import move
 
@@ -37,13 +36,6 @@ def layouts_of(tensors: Sequence[Tensor]) -> tuple[Layout, ...] | None:
     if len({t.device.type for t in tensors}) > 1:
         return None
     return tuple(layout_on(mesh, t) for t in tensors)
-
-
-def layout_on(mesh: DeviceMesh, tensor: Tensor) -> Layout:
-    """A regular tensor counts as replicated."""
-    if isinstance(tensor, DTensor):
-        return Layout.of(tensor)
-    return Layout.get(mesh, [Replicate()] * mesh.ndim, tensor.shape, memory_order(tensor.stride()))
 
 
 def size_of(shape: Sequence[int], dim: int) -> int:

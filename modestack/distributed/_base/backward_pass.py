@@ -18,7 +18,7 @@ from modestack._torch.autograd import BackwardPass
 from modestack._torch.disable import without_torch_function
 from modestack._torch.dynamo import skip_own_frame
 from modestack.distributed._base.checkpoints import explain_recompute
-from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack.distributed._base.layout import Layout, placed_as
 from modestack.distributed._base.node_order import run_in_order
 from modestack.distributed._base.origin import Mark, marks
 
@@ -70,4 +70,4 @@ def _distributed(root: object, grad: Tensor) -> Tensor:
     fits = (grad.shape, grad.device, grad.layout) == (root.shape, root.device, root.layout)
     if not fits or layout.mesh.get_coordinate() is None:
         return grad
-    return from_local(to_local(grad, layout), layout)
+    return placed_as(grad, layout)

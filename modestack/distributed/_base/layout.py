@@ -8,7 +8,7 @@ work out the geometry on every call. The pair here are each other's backward, an
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, cast
@@ -83,6 +83,15 @@ class Layout:
 
     def placed(self, placements: Sequence[Placement]) -> Layout:
         return Layout.get(self.mesh, placements, self.shape, self.order)
+
+    def after_reducing(self, dims: Container[int], keepdim: bool) -> Layout:
+        """The layout of a reduction's result, once the ranks have combined their shares."""
+        kept = [dim for dim in range(len(self.shape)) if keepdim or dim not in dims]
+        placements = [
+            Shard(kept.index(p.dim)) if isinstance(p, Shard) and p.dim not in dims else Replicate()
+            for p in self.placements
+        ]
+        return Layout.get(self.mesh, placements, [1 if d in dims else self.shape[d] for d in kept])
 
     @cached_property
     def simple(self) -> Layout:
@@ -287,10 +296,21 @@ def from_local(local: Tensor, layout: Layout) -> DTensor:
     return cast(DTensor, _FromLocal.apply(local, layout))
 
 
+def placed_as(tensor: Tensor, layout: Layout) -> DTensor:
+    """The same values under `layout`. A regular tensor counts as replicated."""
+    return from_local(to_local(tensor, layout), layout)
+
+
+def layout_on(mesh: DeviceMesh, tensor: Tensor) -> Layout:
+    """A regular tensor counts as replicated."""
+    if isinstance(tensor, DTensor):
+        return Layout.of(tensor)
+    return Layout.get(mesh, [Replicate()] * mesh.ndim, tensor.shape, memory_order(tensor.stride()))
+
+
 def as_replicated(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     """A regular tensor as a DTensor. Its gradient comes back as a regular tensor, summed."""
-    whole = [Replicate()] * mesh.ndim
-    return from_local(tensor, Layout.get(mesh, whole, tensor.shape, memory_order(tensor.stride())))
+    return from_local(tensor, layout_on(mesh, tensor))
 
 
 def as_regular(tensor: Tensor) -> Tensor:
@@ -316,7 +336,7 @@ class _ToLocal(autograd.Function):
             return to_local(grad, ctx.layout.replicated), None
         # Autograd may add this to other gradients of the tensor, which are sharded as that is.
         if ctx.given.placements != ctx.layout.placements and ctx.given.can_reshard(ctx.layout):
-            grad = from_local(to_local(grad, ctx.given), ctx.given)
+            grad = placed_as(grad, ctx.given)
         return grad, None
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
 from modestack._callsite import entry_into, users_line
+from modestack._tables import as_table
 from modestack._torch import autograd
 from modestack._torch.dispatch_modes import (
     EagerDispatchMode,
@@ -84,9 +85,7 @@ class report:
         for kind, operator, backward, module, site, count, nbytes in self.rows:
             operator += " (backward)" * backward
             table.append((kind, operator, module or "-", site, str(count), str(nbytes)))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        line = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<<>>", widths, strict=True))
-        return "\n".join(line.format(*cells) for cells in table)
+        return as_table(table, numbers=[4, 5])
 
     def _add(self, kind: str, nbytes: int, origin: Origin) -> None:
         key = kind, origin.operator, origin.backward, origin.module, origin.site or users_line()

@@ -1,4 +1,4 @@
-"""Calls on DTensors under `torch.compile`. It may import `_fallback` and `_base`.
+"""Calls on DTensors under `torch.compile`. It may import `_fallback`, `_spatial` and `_base`.
 
 Dynamo cannot trace the handlers, with their caches, hooks and point-to-point messages. So a call
 that has a rule here becomes one node of the graph, which runs torch's function on the local

@@ -12,6 +12,8 @@ from modestack.distributed._base.layout import Axis, from_local, memory_order, t
 from modestack.distributed._base.transfer import overlap
 from modestack.distributed._compile.collectives import all_to_all, summing_gradients
 from modestack.distributed._compile.operands import Call, require
+from modestack.distributed._spatial.geometry import per_dim
+from modestack.distributed._spatial.halo_exchange import section
 
 
 def convolve(call: Call) -> DTensor:
@@ -27,12 +29,12 @@ def convolve(call: Call) -> DTensor:
         return from_local(call.run([local, *parameters]), result)
     require(call.may_send and not misordered_dims(call.mesh), "it sends halos")
     stride, padding, dilation, groups = call.options
-    stride, dilation = _per_dim(stride, x), _per_dim(dilation, x)
+    stride, dilation = per_dim(stride, x.ndim - 2), per_dim(dilation, x.ndim - 2)
     extents = [d * (int(k) - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
     if padding == "same":
         require(all(extent % 2 for extent in extents), "its padding is lopsided")
         padding = [extent // 2 for extent in extents]
-    padding = _per_dim(0 if padding == "valid" else padding, x)
+    padding = per_dim(0 if padding == "valid" else padding, x.ndim - 2)
     for dim in cut:
         require(len(layout.mesh_dims(dim)) == 1, "several dims of the mesh divide one of its own")
         step, extent, before = stride[dim - 2], extents[dim - 2], padding[dim - 2]
@@ -46,18 +48,13 @@ def convolve(call: Call) -> DTensor:
     return from_local(local, result)
 
 
-def _per_dim(value: int | Sequence[int], x: Tensor) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (x.ndim - 2) if len(values) == 1 else values
-
-
 def _window(local: Tensor, dim: int, axis: Axis, needs: Sequence[range]) -> Tensor:
     """The range of `dim` that this rank needs, with zeros beyond the ends of the whole."""
     require(all(map(overlap, needs, axis.spans)), "some rank needs nothing of its own shard")
     held, need = axis.spans[axis.me], needs[axis.me]
 
     def piece(span: range) -> Tensor:
-        return local.narrow(dim, span.start - held.start if span else 0, len(span))
+        return section(local, dim, span, held.start)
 
     sends = [overlap(theirs, held) for theirs in needs]
     receives = [overlap(need, theirs) for theirs in axis.spans]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
-from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack.distributed._base.layout import from_local, to_local
 from modestack.distributed._base.origin import operator_name
 from modestack.distributed._compile.collectives import summed
 from modestack.distributed._compile.operands import Call, DimMap, require
@@ -57,12 +57,8 @@ def reduction(call: Call) -> DTensor:
     total = summed(layout.groups(*used), local.sum(sorted(used), keeps, dtype=wide))
     if name == "mean":
         total = total / math.prod(layout.shape[dim] for dim in used)
-    placements = [
-        Shard(dim) if isinstance(p, Shard) and (dim := to[p.dim]) is not None else Replicate()
-        for p in layout.placements
-    ]
     dtype = call.run([local.detach()]).dtype  # Autocast has its say in this.
-    return from_local(total.to(dtype), Layout.get(layout.mesh, placements, call.expected.shape))
+    return from_local(total.to(dtype), layout.after_reducing(used, keeps))
 
 
 def product(call: Call) -> DTensor:

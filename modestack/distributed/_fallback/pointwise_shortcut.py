@@ -16,7 +16,7 @@ from modestack._torch import dtensor
 from modestack._torch.autograd import is_view
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dispatch_modes import dispatch_depth
-from modestack.distributed._base.layout import from_local, to_local
+from modestack.distributed._base.layout import placed_as
 from modestack.distributed._fallback.backward import BackwardHooks, in_fallback
 from modestack.distributed._fallback.gathered_views import has_gathered_copy, is_copied_view
 from modestack.distributed._fallback.redistribute import layout_of
@@ -79,4 +79,4 @@ def _distribute(spec: dtensor.Spec, grads: tuple[Tensor | None, ...]) -> tuple[D
     if grads[0] is None or isinstance(grads[0], DTensor):
         return None
     layout = layout_of(spec)
-    return (from_local(to_local(grads[0], layout), layout),)
+    return (placed_as(grads[0], layout),)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import modestack as ms
-from modestack.distributed._base.layout import as_regular, from_local, to_local
+from modestack.distributed._base.layout import as_regular, placed_as
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import is_replicated, simple_layout
 
@@ -26,7 +26,7 @@ class ConvolutionGradients(MeshMode):
         twice, wanted = torch.is_grad_enabled(), call["output_mask"]
         # For the input's gradient, `torch.nn.grad` passes one number that is expanded to its shape.
         layout = layout.resized(x.shape)
-        x = from_local(to_local(x, layout), layout)
+        x = placed_as(x, layout)
         geometry = {name: call[name] for name in _GEOMETRY}
         with torch.enable_grad():
             operands = [_variable(x, twice), _variable(as_regular(weight), twice)]

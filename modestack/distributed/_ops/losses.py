@@ -13,7 +13,7 @@ from modestack._torch.trees import leaves
 from modestack.distributed._base.grad_sync import replicated, summed
 from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
-from modestack.distributed._ops.operands import after_reducing, refuse, simple_layout, total
+from modestack.distributed._ops.operands import refuse, simple_layout, total
 
 
 class Losses(MeshMode):
@@ -34,7 +34,7 @@ class Losses(MeshMode):
         result = total(
             call.proceed(**parts, reduction="none"), layout, dims, False, reduction == "mean"
         )
-        return from_local(result, after_reducing(layout, dims, keepdim=False))
+        return from_local(result, layout.after_reducing(dims, keepdim=False))
 
     @handles_shards(F.cross_entropy)
     def cross_entropy(self, call: ms.Call) -> Any:
@@ -72,7 +72,7 @@ def _over_classes(
     # A row's loss needs all of its classes, so if those are sharded the rows are sharded instead.
     if (layout := layout.sharded_apart_from(1)) is None:
         return NotImplemented
-    rows = after_reducing(layout, [1], keepdim=False)
+    rows = layout.after_reducing([1], keepdim=False)
     target_layout = layout if like_input else rows
     if target.shape != target_layout.shape or reduction not in ("none", "mean", "sum"):
         return refuse(call)

@@ -19,7 +19,11 @@ from modestack._torch import autograd, dtensor
 from modestack._torch.dynamo import is_dynamo_compiling, skip_frame
 from modestack._torch.function_modes import DeviceContext, entries
 from modestack._torch.trees import leaves, replaced
-from modestack.distributed._base.layout import Layout, as_replicated, from_local, to_local
+from modestack.distributed._base.layout import (
+    Layout,
+    as_replicated,
+    placed_as,
+)
 from modestack.distributed._base.origin import (
     Origin,
     Strict,
@@ -265,7 +269,7 @@ def _reduced(tensor: DTensor) -> DTensor:
     if not has_partials(dtensor.spec_of(tensor)):
         return tensor
     layout = Layout.of(tensor).simple
-    return from_local(to_local(tensor, layout), layout)
+    return placed_as(tensor, layout)
 
 
 def _is_regular_with_grad(tensor: Tensor) -> bool:

@@ -13,10 +13,16 @@ from modestack._torch.attention import is_padded_on_the_right
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dynamo import compiler_disable
 from modestack.distributed._attention.kernel import not_empty
-from modestack.distributed._attention.parts import divided, division_of, layout_on, layouts_of, part
+from modestack.distributed._attention.parts import divided, division_of, layouts_of, part
 from modestack.distributed._base.gathers import allowing_gathers
 from modestack.distributed._base.grad_sync import replicated
-from modestack.distributed._base.layout import Layout, as_regular, from_local, to_local
+from modestack.distributed._base.layout import (
+    Layout,
+    as_regular,
+    from_local,
+    layout_on,
+    placed_as,
+)
 from modestack.distributed._fallback.rng import common_stream
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import is_replicated
@@ -42,7 +48,7 @@ class MultiHeadAttention(MeshMode):
             given = Layout.of(out)
             wanted = given.placed(Layout.of(query).simple.placements)
             if wanted is not given and wanted.dividing == given.dividing:
-                out = from_local(to_local(out, wanted), wanted)
+                out = placed_as(out, wanted)
         return out, weights
 
     @handles_shards(is_padded_on_the_right)

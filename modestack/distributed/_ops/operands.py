@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import dtensor
@@ -26,18 +26,6 @@ def simple_layout(tensor: object) -> Layout | None:
 
 def is_replicated(*tensors: Tensor | None) -> bool:
     return all(is_replicated_spec(dtensor.spec_of(t)) for t in tensors if isinstance(t, DTensor))
-
-
-def after_reducing(layout: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
-    """The layout of a reduction's result, once the ranks have combined their shares."""
-
-    def place(p: Placement) -> Placement:
-        if not isinstance(p, Shard) or p.dim in dims:
-            return Replicate()
-        return p if keepdim else Shard(p.dim - sum(dim < p.dim for dim in dims))
-
-    shape = [1 if d in dims else n for d, n in enumerate(layout.shape) if keepdim or d not in dims]
-    return Layout.get(layout.mesh, [place(p) for p in layout.placements], shape)
 
 
 def shared_sum(groups: Groups, term: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack.distributed._base.dry_run import dry_run
 from modestack.distributed._base.layout import Layout, as_regular, from_local, to_local
+from modestack.distributed._base.transfer import shifted
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._spatial.geometry import order_of, planned, result_shape
-from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored, shifted
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch, mirrored
 from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 aten = torch.ops.aten

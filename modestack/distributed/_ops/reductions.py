@@ -19,7 +19,6 @@ from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import Layout, from_local, to_local
 from modestack.distributed._ops.mesh_mode import MeshMode, handles_shards
 from modestack.distributed._ops.operands import (
-    after_reducing,
     as_autocast_would,
     refuse,
     simple_layout,
@@ -54,7 +53,7 @@ class Reductions(MeshMode):
             else as_autocast_would(torch.mean if average else torch.sum, local)
         )
         result = total(local, layout, dims, keepdim, average)
-        return from_local(result, after_reducing(layout, dims, keepdim))
+        return from_local(result, layout.after_reducing(dims, keepdim))
 
     @handles_shards(*_AVERAGE.values(), *_MAX.values(), *_MAX_ALONE)
     def adaptive_pool(self, call: ms.Call) -> Any:
@@ -74,7 +73,7 @@ class Reductions(MeshMode):
         if min(size) < 1:
             return NotImplemented
         is_global = all(shape[dim] == 1 for dim in across)
-        result = after_reducing(layout, across, keepdim=True).resized(shape, layout.order)
+        result = layout.after_reducing(across, keepdim=True).resized(shape, layout.order)
         if "avg" in name:
             if not is_global:
                 return adaptive_average(call, size)

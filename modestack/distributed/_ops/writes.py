@@ -16,8 +16,7 @@ from modestack.distributed._base.layout import (
     Layout,
     as_regular,
     as_replicated,
-    from_local,
-    to_local,
+    placed_as,
 )
 from modestack.distributed._base.origin import operator_name
 from modestack.distributed._fallback.plan_costs import is_spread
@@ -54,6 +53,6 @@ def assign(call: ms.Call) -> None:
         take_local(target, value)  # torch has changed only the wrapper, which holds no values.
     elif call.func == _SET_GRAD and type(value) is Tensor and value.shape == target.shape:
         layout = Layout.of(target).simple
-        call.func(target, from_local(to_local(value, layout), layout))
+        call.func(target, placed_as(value, layout))
     else:
         call.proceed()

@@ -17,13 +17,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from modestack._torch.autograd import Function
-from modestack.distributed._spatial.halo_exchange import (
-    Exchange,
-    fetch,
-    give_back,
-    overlap,
-    section,
-)
+from modestack.distributed._base.transfer import overlap
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch, give_back, section
 from modestack.distributed._spatial.stencil import ReceptiveField, Stencil
 
 # Below this many elements, copying a shard costs less than calling the kernel for its edges.

@@ -9,8 +9,6 @@ from torch import Tensor
 from modestack.distributed._base.layout import Axis, dense_stride, memory_order
 from modestack.distributed._base.transfer import Block, Transfer, move, overlap, shifted
 
-__all__ = ["Exchange", "fetch", "give_back", "mirrored", "overlap", "section", "shifted"]
-
 
 def section(tensor: Tensor, dim: int, span: range, origin: int = 0) -> Tensor:
     """The indices `span` of a tensor whose first element along `dim` has the index `origin`."""

@@ -17,8 +17,9 @@ from torch.distributed.tensor import DTensor
 import modestack as ms
 from modestack.distributed._base.dry_run import dry_run
 from modestack.distributed._base.layout import Layout, from_local
+from modestack.distributed._base.transfer import overlap
 from modestack.distributed._spatial.geometry import order_of
-from modestack.distributed._spatial.halo_exchange import Exchange, fetch, overlap, section
+from modestack.distributed._spatial.halo_exchange import Exchange, fetch, section
 
 
 class ReceptiveField(NamedTuple):

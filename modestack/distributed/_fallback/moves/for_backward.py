@@ -13,7 +13,7 @@ from modestack._torch import autograd, dtensor
 from modestack._torch.disable import without_torch_function
 from modestack._torch.saved_tensors import saves_without_hooks
 from modestack._torch.tensor_state import write_count
-from modestack.distributed._base.layout import Layout, from_local, to_local
+from modestack.distributed._base.layout import Layout, placed_as
 from modestack.distributed._fallback.gathered_views import is_copied_view
 
 Grads = Sequence[Tensor | None]
@@ -72,6 +72,6 @@ def _placed(layouts: Sequence[Layout | None], grads: Grads, _: Grads) -> Grads:
         given = Layout.of(grad)
         if given.placements == layout.placements or not layout.can_reshard(given):
             return grad
-        return from_local(to_local(grad, layout), layout)
+        return placed_as(grad, layout)
 
     return tuple(map(place, grads, layouts))
