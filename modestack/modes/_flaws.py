@@ -42,7 +42,7 @@ def worst(values: object, all_shards: bool = False) -> Flaw:
                 with no_torch_dispatch():
                     flaw = _of_tensor(local)
                     if all_shards and is_dtensor(value):
-                        flaw = _of_all_shards(value, flaw, local.device)
+                        flaw = _of_all_shards(value, flaw)
                 found = max(found, flaw)
     return found
 
@@ -69,12 +69,13 @@ def _of_tensor(tensor: Tensor) -> Flaw:
     return Flaw.NAN if tensor.isnan().any() else Flaw.INF if tensor.isinf().any() else Flaw.NONE
 
 
-def _of_all_shards(dtensor: Any, flaw: Flaw, device: torch.device) -> Flaw:
+def _of_all_shards(dtensor: Any, flaw: Flaw) -> Flaw:
     """A rank that raised alone would leave the others waiting in their next collective."""
     mesh = dtensor.device_mesh
     if mesh.get_coordinate() is None:
         return flaw
-    agreed = torch.full((1,), int(flaw), dtype=torch.int32, device=device)
+    # The shards may have been moved to the cpu, for which NCCL's groups have no backend.
+    agreed = torch.full((1,), int(flaw), dtype=torch.int32, device=mesh.device_type)
     for dim, placement in enumerate(dtensor.placements):
         if not placement.is_replicate():
             torch.distributed.all_reduce(

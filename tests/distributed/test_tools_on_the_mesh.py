@@ -54,6 +54,15 @@ def test_a_nan_in_one_shard_raises_on_every_rank(ms_mesh):
     assert_close(whole(loss), Net().to(DEVICE)(inputs(DEVICE)))
 
 
+def test_ranks_agree_on_a_nan_in_shards_that_were_moved_to_the_cpu(ms_mesh):
+    x = torch.tensor([0.0, 1, 2, 3], device=DEVICE)
+    with on_mesh(ms_mesh), CheckFinite():
+        moved = shard(x, 0).cpu()
+        assert moved.sum().item() == 6
+        with pytest.raises(FloatingPointError, match=r"Tensor\.log made NaN"):
+            (moved - 1).log()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
 def test_data_parallel_training_is_as_without_them(ms_mesh, wrapper):
