@@ -21,7 +21,6 @@ from benchmarks.ranks import arguments, on_ranks, synchronize
 from benchmarks.traffic import Traffic
 
 LARGE, SMALL, VOLUME = (2, 32, 256, 256), (2, 32, 32, 16), (2, 8, 48, 48, 48)
-ROUNDS = 15
 LIMIT = "half the height, no messages"
 
 # The model's assumptions: an image, and a link.
@@ -43,7 +42,8 @@ class CausalAttention(nn.Module):
 class Steps:
     """The same step in one process, on half of dim 2 with no messages, and sharded along it."""
 
-    def __init__(self, mesh, clock, model, shape):
+    def __init__(self, mesh, clock, rounds, model, shape):
+        self.rounds = rounds
         self.mesh, self.clock, self.model = mesh, clock, model.to(mesh.device_type)
         self.x = torch.randn(shape, device=mesh.device_type)
         with ms.distributed.on_mesh(mesh):
@@ -68,12 +68,16 @@ class Steps:
             for work in dist.batch_isend_irecv(ops):
                 work.wait()
 
+        def share_statistics(like):
+            dist.all_reduce(like.new_zeros(2, like.shape[1]))
+
         x = self.half
         for layer in self.model:
-            if isinstance(layer, nn.Conv2d):
-                swap(x)
+            if not isinstance(layer, nn.ReLU):
+                send = swap if isinstance(layer, nn.Conv2d | nn.Conv3d) else share_statistics
+                send(x)
                 if x.requires_grad:
-                    x.register_hook(swap)
+                    x.register_hook(send)
             x = layer(x)
         loss = x.sum()
         dist.all_reduce(loss.detach())
@@ -85,11 +89,11 @@ class Steps:
             loss = self.model(self.shard).sum()
         loss.backward()
 
-    def times(self, *steps, rounds=ROUNDS):
+    def times(self, *steps):
         """For each step, the slower rank's seconds in each round. A round is in a random order."""
-        seconds = torch.zeros(len(steps), 2 + rounds, dtype=torch.float64)
+        seconds = torch.zeros(len(steps), 2 + self.rounds, dtype=torch.float64)
         rng = random.Random(0)
-        for turn in range(2 + rounds):
+        for turn in range(2 + self.rounds):
             for i in rng.sample(range(len(steps)), len(steps)):
                 self.model.zero_grad()
                 self.x.grad = self.shard.grad = None
@@ -101,9 +105,9 @@ class Steps:
                     seconds[i, turn] = self.clock() - started
         return self.largest(seconds)[:, 2:]
 
-    def over_limit(self):
-        limit, ours = self.times(self.limit, self.sharded)
-        return median(ours / limit)
+    def show_over_limit(self, title):
+        limit, messages, ours = self.times(self.limit, self.messages, self.sharded)
+        show(title, LIMIT, median(ours / limit), median(messages / limit))
 
     def largest(self, values):
         values = values.to(self.mesh.device_type)
@@ -154,9 +158,10 @@ def print_model(traffic, per_pixel, fixed):
         )
 
 
-def show(work, against, ratio):
+def show(work, against, ratio, by_hand=None):
     if dist.get_rank() == 0:
-        print(f"| {work} | {against} | {ratio:.2f} |", flush=True)
+        by_hand = "" if by_hand is None else f"{by_hand:.2f} "
+        print(f"| {work} | {against} | {ratio:.2f} | {by_hand}|", flush=True)
 
 
 def large_images(steps):
@@ -168,21 +173,20 @@ def large_images(steps):
     kept = work.largest(torch.tensor(work.kept(work.sharded) / work.kept(work.one_process)))
     show("Speed-up of four convolutions, 2×32×256×256", "one process", median(one / ours))
     show("Bytes that a rank keeps for backward, the same", "one process", kept)
-    show("Time by hand, the same", LIMIT, median(messages / limit))
-    show("Time, the same", LIMIT, median(ours / limit))
+    show("Time, the same", LIMIT, median(ours / limit), median(messages / limit))
     with Traffic() as traffic:
         work.sharded()
     return traffic, median(one) / math.prod(LARGE[2:])
 
 
 def volumes(steps):
-    show("The same in 3D, 2×8×48×48×48", LIMIT, steps(convolutions(VOLUME), VOLUME).over_limit())
+    steps(convolutions(VOLUME), VOLUME).show_over_limit("The same in 3D, 2×8×48×48×48")
 
 
 def norms(steps):
     for name, norm in [("Batch", nn.BatchNorm2d), ("Group", functools.partial(nn.GroupNorm, 8))]:
-        ratio = steps(convolutions(LARGE, norm), LARGE).over_limit()
-        show(f"The 2D stack with a {name}Norm after each convolution", LIMIT, ratio)
+        work = steps(convolutions(LARGE, norm), LARGE)
+        work.show_over_limit(f"The 2D stack with a {name}Norm after each convolution")
 
 
 def attention(steps):
@@ -196,23 +200,45 @@ def attention(steps):
 def small_images(steps):
     """Returns the seconds that a sharded step costs at any size."""
     work = steps(convolutions(SMALL), SMALL)
+    work.rounds *= 7
     one, limit, messages, ours = work.times(
-        work.one_process, work.limit, work.messages, work.sharded, rounds=7 * ROUNDS
+        work.one_process, work.limit, work.messages, work.sharded
     )
     show("Four convolutions, 2×32×32×16", "by hand", median(ours / messages))
-    show("The same", "one process", median(ours / one))
+    show("The same", "one process", median(ours / one), median(messages / one))
     return median(ours - limit)
 
 
-PARTS = {part.__name__: part for part in (large_images, volumes, norms, attention, small_images)}
+def additions(steps):
+    """A sharded `x + x` sends nothing, so all of its cost is Python's."""
+    work = steps(nn.Identity(), (2, 2, 2))
+
+    def add():
+        for _ in range(1000):
+            work.shard + work.shard
+
+    def add_on_mesh():
+        with ms.distributed.on_mesh(work.mesh):
+            add()
+
+    for learns, words in [(False, "without"), (True, "with")]:
+        work.shard.requires_grad_(learns)
+        bare, ours = work.times(add, add_on_mesh)
+        show(f"`x + x`, {words} a gradient", "DTensor outside the block", median(ours / bare))
+
+
+PARTS = {
+    part.__name__: part
+    for part in (large_images, volumes, norms, attention, small_images, additions)
+}
 
 
 def run(options, mesh):
     torch.manual_seed(0)
     clock = time.thread_time if options.cpu_time else time.perf_counter
-    steps = functools.partial(Steps, mesh, clock)
+    steps = functools.partial(Steps, mesh, clock, options.rounds)
     if dist.get_rank() == 0:
-        print("| Sharded on 2 ranks | Against | Ratio |\n|---|---|---|")
+        print("| Sharded on 2 ranks | Against | Ratio | By hand |\n|---|---|---|---|")
     results = {name: PARTS[name](steps) for name in options.only or PARTS}
     # Two ranks on one GPU say nothing of its speed alone.
     if dist.get_rank() == 0 and mesh.device_type == "cpu" and not options.only:
@@ -222,5 +248,6 @@ def run(options, mesh):
 if __name__ == "__main__":
     parser = arguments()
     parser.add_argument("--only", nargs="+", choices=PARTS)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--cpu-time", action="store_true")
     on_ranks(2, functools.partial(run, parser.parse_args()))
