@@ -34,7 +34,7 @@ def main() -> None:
 
     # That call reads the rotary frequencies, a buffer that no state dict holds.
     bad.model.rotary_emb = good.model.rotary_emb
-    print("Once it is mended:", traced(bad).first_difference(reference))
+    print("With that buffer restored:", traced(bad).first_difference(reference))
 
 
 if __name__ == "__main__":
