@@ -109,7 +109,7 @@ def test_names_and_signatures_have_not_drifted(module):
 
 
 def test_the_reference_is_what_the_docstrings_say(capsys):
-    runpy.run_path(ROOT / "docs/make_reference.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "docs/make_reference.py"), run_name="__main__")
     page = capsys.readouterr().out
     assert "\nNone\n" not in page, "a public name has no docstring"
     assert page == (ROOT / "docs/reference.md").read_text(), "run `make docs`"

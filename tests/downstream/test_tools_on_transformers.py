@@ -116,7 +116,7 @@ def test_the_tools_under_gradient_checkpointing(transformers, ms_device, install
 
 
 def test_the_example_of_activation_patching(transformers, capsys):
-    runpy.run_path(EXAMPLES / "activation_patching.py", run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "activation_patching.py"), run_name="__main__")
     header, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
     first, *_, last = ([float(cell) for cell in row[1:]] for row in rows)
     # The prompts agree before the name, and only the last token's residual reaches the logits.
@@ -126,7 +126,7 @@ def test_the_example_of_activation_patching(transformers, capsys):
 
 
 def test_the_example_of_finding_where_two_runs_part(transformers, capsys):
-    runpy.run_path(EXAMPLES / "first_difference.py", run_name="__main__")
-    same, other, mended = capsys.readouterr().out.splitlines()
-    assert same.endswith(": None") and mended.endswith(": None")
+    runpy.run_path(str(EXAMPLES / "first_difference.py"), run_name="__main__")
+    same, other, fixed = capsys.readouterr().out.splitlines()
+    assert same.endswith(": None") and fixed.endswith(": None")
     assert other.startswith("The other one: model.rotary_emb:") and "modeling_llama.py:" in other
