@@ -131,6 +131,7 @@ class _Hook:
             story = f"NaN from an infinite gradient, {place}"
         elif source.has_nan:
             story = f"{flaw.word} {place}, whose result held a NaN that came from its inputs"
+            story += ". A Trace of the forward shows where that came in"
         else:
             story = f"{flaw.word} from finite inputs, {place}"
 
