@@ -1,11 +1,9 @@
-"""A managed stack of PyTorch function modes, with the default device pinned at the bottom.
+"""Keeps PyTorch's default device and function modes correct, and makes idle ones free."""
 
-Imports point one way:
-
-    modes, distributed, testing    reach the core only through the names below
-    the core                       _attach -> _patches -> _scopes -> _carry -> _stack -> _dispatch
-    _torch                         the only place that names torch's private API
-"""
+# Imports point one way:
+#   modes, distributed, testing    reach the core only through the names below
+#   the core                       _attach -> _patches -> _scopes -> _carry -> _stack -> _dispatch
+#   _torch                         the only place that names torch's private API
 
 import importlib
 from typing import TYPE_CHECKING, Any
