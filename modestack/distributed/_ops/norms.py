@@ -125,7 +125,9 @@ class Norms(MeshMode):
         if isinstance(buffer, DTensor):
             self.dispatch(Tensor.lerp_, buffer, new, momentum)
         else:
-            buffer.lerp_(new, momentum)
+            # torch's kernel does not count this write, so an earlier call of the same layer on a
+            # regular tensor, which has saved the buffer, can still run its backward.
+            buffer.data.lerp_(new, momentum)
 
 
 @lru_cache(maxsize=1024)

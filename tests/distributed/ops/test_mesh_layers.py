@@ -128,6 +128,15 @@ def test_batch_norm_without_spatial_dims_and_by_its_other_name(ms_mesh):
 
 
 @pytest.mark.ranks(2)
+def test_one_batch_norm_may_take_a_regular_tensor_and_then_a_sharded_one(ms_mesh):
+    class Shared(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(randn(2, 3, 1, 1)) * super().forward(x)
+
+    compare(ms_mesh, randomized(Shared(3)), randn(2, 3, 5, 4), 2)
+
+
+@pytest.mark.ranks(2)
 def test_statistics_survive_a_large_offset(ms_mesh):
     x = randn(4, 2, 9).float() + 1000
     with on_mesh(ms_mesh):
