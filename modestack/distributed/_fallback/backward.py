@@ -113,8 +113,21 @@ class BackwardHooks:
         node.register_hook(partial(settled, variables, ()))
 
     def hook(self, node: Node) -> None:
-        variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
         node.register_prehook(self._before)
+        self._hook_after(node)
+
+    def hook_running_node(self, operator: str) -> None:
+        """For a pre-hook that finds that its node needs the fallback after all."""
+        node = autograd.current_node()
+        assert node is not None
+        if _NodeFallbackMode not in autograd.metadata_of(node):  # A retained graph may run again.
+            autograd.metadata_of(node)[_NodeFallbackMode] = True
+            label([node], Origin(operator, strict=self.strict, backward=True))
+            self._hook_after(node)
+        self._before(())
+
+    def _hook_after(self, node: Node) -> None:
+        variables = [autograd.variable_of(earlier) for earlier, _ in node.next_functions]
         node.register_hook(partial(self._after, variables, not _written_in(node)))
 
     def _before(self, _: Grads) -> None:

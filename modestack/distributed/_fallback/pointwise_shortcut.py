@@ -17,6 +17,7 @@ from modestack._torch.autograd import is_view
 from modestack._torch.disable import no_torch_function
 from modestack._torch.dispatch_modes import dispatch_depth
 from modestack.distributed._base.layout import placed_as
+from modestack.distributed._base.origin import operator_name
 from modestack.distributed._fallback.backward import BackwardHooks, in_fallback
 from modestack.distributed._fallback.gathered_views import has_gathered_copy, is_copied_view
 from modestack.distributed._fallback.redistribute import layout_of
@@ -65,18 +66,29 @@ def run_pointwise(call: ms.Call, hooks: BackwardHooks, block: ms.Mode) -> Any:
         if learning or any(map(is_view, tensors)):
             hooks.hook_operands(tensors, block)
     result = call.proceed()
-    if learning and torch.is_grad_enabled():
+    if learning:
         with no_torch_function():
-            node = result.grad_fn
-        node.register_prehook(partial(_distribute, spec))
-        if has_leaf:
-            hooks.place_leaves_gradients(node)
+            node = result.grad_fn if torch.is_grad_enabled() else None
+        if node is not None:  # Inference mode records nothing, even with gradients enabled.
+            node.register_prehook(partial(_check_gradient, spec, hooks, call.func))
+            if has_leaf:
+                hooks.place_leaves_gradients(node)
     return result
 
 
-def _distribute(spec: dtensor.Spec, grads: tuple[Tensor | None, ...]) -> tuple[DTensor] | None:
-    """DTensor's own backward refuses the regular gradient of `result.backward(gradient)`."""
-    if grads[0] is None or isinstance(grads[0], DTensor):
+def _check_gradient(
+    spec: dtensor.Spec, hooks: BackwardHooks, func: object, grads: tuple[Tensor | None, ...]
+) -> tuple[DTensor] | None:
+    """Backward keeps to the short cut only for a gradient that is placed as the result was.
+
+    DTensor's own backward refuses a regular gradient, and may gather in silence for one that is
+    placed otherwise. The nodes that it records for a double backward would have the same faults.
+    """
+    if (grad := grads[0]) is None:
         return None
-    layout = layout_of(spec)
-    return (placed_as(grads[0], layout),)
+    is_alike = isinstance(grad, DTensor) and dtensor.spec_of(grad).placements == spec.placements
+    if is_alike and not torch.is_grad_enabled():
+        return None
+    distributed = None if isinstance(grad, DTensor) else (placed_as(grad, layout_of(spec)),)
+    hooks.hook_running_node(operator_name(func))
+    return distributed
