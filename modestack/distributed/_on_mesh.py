@@ -14,6 +14,7 @@ import modestack as ms
 from modestack._callsite import warn
 from modestack._torch.dynamo import is_dynamo_compiling
 from modestack._torch.scripts import wrap_script_calls
+from modestack._torch.sync_batch_norm import redirect_sync_batch_norm
 from modestack._torch.trees import replaced
 from modestack.distributed._base.backward_pass import preparations, watch_backward_passes
 from modestack.distributed._base.checkpoints import note_block
@@ -36,6 +37,7 @@ from modestack.distributed._ops.padding import Padding
 from modestack.distributed._ops.pooling import Pooling
 from modestack.distributed._ops.reductions import Reductions
 from modestack.distributed._ops.scripts import run_script
+from modestack.distributed._ops.sync_batch_norm import run_sync_batch_norm
 from modestack.distributed._ops.upsampling import Upsampling
 
 
@@ -137,6 +139,7 @@ def _watch_what_no_mode_sees() -> None:
     watch_backward_passes()
     preparations.append(functools.partial(hook_late_nodes, on_mesh))
     wrap_script_calls(run_script)
+    redirect_sync_batch_norm(run_sync_batch_norm)
 
 
 def _asked_for(tensor: Tensor) -> Tensor:

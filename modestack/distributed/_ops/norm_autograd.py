@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from modestack._torch.autograd import Function
 from modestack._torch.disable import without_torch_function
-from modestack.distributed._base.grad_sync import Groups, replicated
+from modestack.distributed._base.grad_sync import Groups, replicated, summed
 from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._ops.operands import shared_sum
 
@@ -33,6 +33,9 @@ class Norm(NamedTuple):
     group_size: int  # Runs of this many channels share their statistics.
     elements: int  # behind each statistic, on all ranks together
     eps: float
+    # A `SyncBatchNorm` shares statistics with other meshes, but not the parameters' gradients.
+    across: Groups = ()
+    copies: int = 1  # This many ranks of `across` are on this mesh, and send the same numbers.
 
     @without_torch_function
     def moments(self, local: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,11 +50,10 @@ class Norm(NamedTuple):
         parts = self.padded(parts.view(3, self.rows(local), len(self.held)))
         if self.group_size > 1:
             parts = _combined(parts.unflatten(2, (-1, self.group_size)), 3)
-        # Summing squares would cancel badly, so each rank's moments travel in a slot of their own.
-        for group in self.groups:
-            slots = parts.new_zeros(3, group.size(), *parts.shape[1:])
-            slots[:, group.rank()] = parts
-            parts = _combined(all_reduce(slots, [group]), 1)
+        parts = _combined_over(self.groups, parts)
+        if self.across:
+            parts[::2] /= self.copies
+            parts = _combined_over(self.across, parts)
         _, mean, variance = self.for_each_channel(parts)
         return mean, variance
 
@@ -107,6 +109,15 @@ def _combined(parts: Tensor, dim: int) -> Tensor:
     mean = (shares / share.where(share > 0, 1) * means).sum(dim - 1, keepdim=True)
     spread = spreads.addcmul(shares * (means - mean), means - mean).sum(dim - 1, keepdim=True)
     return torch.stack([share, mean, spread]).squeeze(dim)
+
+
+def _combined_over(groups: Groups, parts: Tensor) -> Tensor:
+    """Summing squares would cancel badly, so each rank's moments travel in a slot of their own."""
+    for group in groups:
+        slots = parts.new_zeros(3, group.size(), *parts.shape[1:])
+        slots[:, group.rank()] = parts
+        parts = _combined(all_reduce(slots, [group]), 1)
+    return parts
 
 
 def _affine(norm: Norm, local: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -178,6 +189,7 @@ def _gradients(
     if wanted[0]:
         scale = _spread_over(norm, invstd if weight is None else invstd * weight, local)
         if from_input:
+            sums = all_reduce(sums / norm.copies, norm.across) if norm.across else sums
             slope, shift = norm.mean_of(sums if weight is None else sums * weight) * -invstd
             grads[0] = _affine(norm, local, mean, slope * invstd, shift).addcmul_(grad, scale)
         else:
@@ -201,7 +213,9 @@ def _recorded_gradients(
     def mean_of(terms: Tensor) -> Tensor:
         sums = terms.unsqueeze(-1).flatten(2).sum(2)
         sums = sums.sum(0, keepdim=True) if norm.over_batch else sums
-        return norm.mean_of(shared_sum(norm.groups, norm.padded(sums)))
+        sums = summed(norm.groups, norm.padded(sums))
+        sums = shared_sum(norm.across, sums / norm.copies) if norm.across else sums
+        return norm.mean_of(*replicated(norm.groups, sums))
 
     # With views, a weight that was computed from the input adds nothing to the input's gradient.
     inputs: list[Any] = [t if t is None else t.view_as(t) for t in (local, weight, bias)]

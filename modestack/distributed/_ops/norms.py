@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
@@ -29,6 +30,7 @@ from modestack.distributed._ops.operands import (
     refuse,
     simple_layout,
 )
+from modestack.distributed._ops.sync_batch_norm import across_meshes, sync_batch_norm
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
@@ -43,6 +45,10 @@ class Norms(MeshMode):
     @handles_shards(F.batch_norm)
     def batch_norm(self, call: ms.Call) -> Any:
         return self._by_channel(call, F.batch_norm, call["training"])
+
+    @handles_shards(sync_batch_norm)
+    def batch_norm_across_meshes(self, call: ms.Call) -> Any:
+        return self._by_channel(call, F.batch_norm, True, call["group"])
 
     @handles_shards(F.instance_norm)
     def instance_norm(self, call: ms.Call) -> Any:
@@ -88,7 +94,13 @@ class Norms(MeshMode):
         out = out if bias is None else out + bias[mine]
         return from_local(out.to(local.dtype), contiguous)
 
-    def _by_channel(self, call: ms.Call, func: Callable[..., Tensor], from_input: bool) -> Any:
+    def _by_channel(
+        self,
+        call: ms.Call,
+        func: Callable[..., Tensor],
+        from_input: bool,
+        across: ProcessGroup | None = None,
+    ) -> Any:
         x, eps = call["input"], call["eps"]
         weight, bias, *running = tensors = [call[name] for name in _PER_CHANNEL]
         if (layout := simple_layout(x)) is None:
@@ -97,6 +109,8 @@ class Norms(MeshMode):
             return refuse(call)
         # With running statistics, all samples share theirs in an instance norm too.
         norm = _norm(layout, func is F.batch_norm or not from_input, 1, eps)
+        if across is not None:
+            norm = across_meshes(norm, layout.mesh, across)
         tracked = sum(t is not None for t in running)
         if not ((norm.elements > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2):
             return refuse(call)
