@@ -129,19 +129,21 @@ class Norms(MeshMode):
             # The running variance is the unbiased one, as in torch.
             found = torch.stack([mean, variance * (norm.elements / (norm.elements - 1))]).sum(1)
             found = found if norm.over_batch else summed(samples, found) / layout.shape[0]
-            for buffer, new in zip(running, found, strict=True):
-                self._update(buffer, new.to(buffer.dtype), call["momentum"])
+            momentum = float(call["momentum"])
+            for buffer, term in zip(running, found * momentum, strict=True):
+                self._update(buffer, term, 1 - momentum)
         weight, bias = replicated(samples, weight, bias)
         return from_local(norm.normalize(local, weight, bias, moments), result)
 
     @torch.no_grad()
-    def _update(self, buffer: Tensor, new: Tensor, momentum: float) -> None:
+    def _update(self, buffer: Tensor, term: Tensor, kept: float) -> None:
+        """Only the sum is rounded: one batch's variance may be too large for a float16 buffer."""
         if isinstance(buffer, DTensor):
-            self.dispatch(Tensor.lerp_, buffer, new, momentum)
+            self.dispatch(Tensor.copy_, buffer, self.dispatch(torch.add, term, buffer, alpha=kept))
         else:
             # torch's kernel does not count this write, so an earlier call of the same layer on a
             # regular tensor, which has saved the buffer, can still run its backward.
-            buffer.data.lerp_(new, momentum)
+            torch.add(term, buffer, alpha=kept, out=buffer.data)
 
 
 @lru_cache(maxsize=1024)

@@ -137,6 +137,19 @@ def test_one_batch_norm_may_take_a_regular_tensor_and_then_a_sharded_one(ms_mesh
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("sharded_buffers", [False, True])
+def test_a_variance_beyond_float16_does_not_spoil_the_running_one(ms_mesh, sharded_buffers):
+    x = (randn(2, 3, 5, 4) * 400).half()
+    expected = [torch.ones(3), torch.tensor([1, 1, inf])]
+    buffers = [t.half() for t in expected]
+    F.batch_norm(x.float(), *expected, training=True)
+    with on_mesh(ms_mesh):
+        buffers = [shard(t, 0) for t in buffers] if sharded_buffers else buffers
+        F.batch_norm(shard(x, 2), *buffers, training=True)
+    assert_close([whole(t) for t in buffers], [t.half() for t in expected])
+
+
+@pytest.mark.ranks(2)
 def test_statistics_survive_a_large_offset(ms_mesh):
     x = randn(4, 2, 9).float() + 1000
     with on_mesh(ms_mesh):
