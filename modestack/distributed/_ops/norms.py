@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 import modestack as ms
@@ -29,6 +30,7 @@ from modestack.distributed._ops.operands import (
     refuse,
     simple_layout,
 )
+from modestack.distributed._ops.sync_batch_norm import across_meshes, sync_batch_norm
 
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
@@ -43,6 +45,10 @@ class Norms(MeshMode):
     @handles_shards(F.batch_norm)
     def batch_norm(self, call: ms.Call) -> Any:
         return self._by_channel(call, F.batch_norm, call["training"])
+
+    @handles_shards(sync_batch_norm)
+    def batch_norm_across_meshes(self, call: ms.Call) -> Any:
+        return self._by_channel(call, F.batch_norm, True, call["group"])
 
     @handles_shards(F.instance_norm)
     def instance_norm(self, call: ms.Call) -> Any:
@@ -88,7 +94,13 @@ class Norms(MeshMode):
         out = out if bias is None else out + bias[mine]
         return from_local(out.to(local.dtype), contiguous)
 
-    def _by_channel(self, call: ms.Call, func: Callable[..., Tensor], from_input: bool) -> Any:
+    def _by_channel(
+        self,
+        call: ms.Call,
+        func: Callable[..., Tensor],
+        from_input: bool,
+        across: ProcessGroup | None = None,
+    ) -> Any:
         x, eps = call["input"], call["eps"]
         weight, bias, *running = tensors = [call[name] for name in _PER_CHANNEL]
         if (layout := simple_layout(x)) is None:
@@ -97,6 +109,8 @@ class Norms(MeshMode):
             return refuse(call)
         # With running statistics, all samples share theirs in an instance norm too.
         norm = _norm(layout, func is F.batch_norm or not from_input, 1, eps)
+        if across is not None:
+            norm = across_meshes(norm, layout.mesh, across)
         tracked = sum(t is not None for t in running)
         if not ((norm.elements > 1 and tracked != 1 and eps > 0) if from_input else tracked == 2):
             return refuse(call)
@@ -115,17 +129,21 @@ class Norms(MeshMode):
             # The running variance is the unbiased one, as in torch.
             found = torch.stack([mean, variance * (norm.elements / (norm.elements - 1))]).sum(1)
             found = found if norm.over_batch else summed(samples, found) / layout.shape[0]
-            for buffer, new in zip(running, found, strict=True):
-                self._update(buffer, new.to(buffer.dtype), call["momentum"])
+            momentum = float(call["momentum"])
+            for buffer, term in zip(running, found * momentum, strict=True):
+                self._update(buffer, term, 1 - momentum)
         weight, bias = replicated(samples, weight, bias)
         return from_local(norm.normalize(local, weight, bias, moments), result)
 
     @torch.no_grad()
-    def _update(self, buffer: Tensor, new: Tensor, momentum: float) -> None:
+    def _update(self, buffer: Tensor, term: Tensor, kept: float) -> None:
+        """Only the sum is rounded: one batch's variance may be too large for a float16 buffer."""
         if isinstance(buffer, DTensor):
-            self.dispatch(Tensor.lerp_, buffer, new, momentum)
+            self.dispatch(Tensor.copy_, buffer, self.dispatch(torch.add, term, buffer, alpha=kept))
         else:
-            buffer.lerp_(new, momentum)
+            # torch's kernel does not count this write, so an earlier call of the same layer on a
+            # regular tensor, which has saved the buffer, can still run its backward.
+            torch.add(term, buffer, alpha=kept, out=buffer.data)
 
 
 @lru_cache(maxsize=1024)
