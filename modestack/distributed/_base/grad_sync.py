@@ -9,7 +9,7 @@ the rest of autograd (hooks, accumulation, `autograd.grad`) these are ordinary g
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -29,6 +29,7 @@ from modestack.distributed._base.groups import all_reduce
 from modestack.distributed._base.layout import as_regular
 from modestack.distributed._base.node_order import run_last
 from modestack.distributed._base.origin import Origin, attributed_to
+from modestack.distributed._base.transfer import packed
 
 Groups = tuple[dist.ProcessGroup, ...]
 
@@ -172,21 +173,29 @@ class _Collect(_Deposit):
 
 
 class _Sum(autograd.Function):
-    """Sums tensors of one dtype over the ranks, in one message for each group."""
+    """Sums tensors of one dtype over the ranks. The small ones share a message."""
 
     @staticmethod
     @override
     def forward(ctx: Any, groups: Groups, *terms: Tensor) -> tuple[Tensor, ...]:
         ctx.groups = groups
-        flat = torch.cat([term.reshape(-1) for term in terms])
-        parts = all_reduce(flat, groups).split([term.numel() for term in terms])
-        # Copies, so that no gradient shares its storage or its version counter with another.
+        small = [term for term in terms if term.nbytes < _BATCH_BYTES]
+        sums = _sum_together(groups, small)
+        # Joined to the rest, a language model's head would be in memory three times, not twice.
         return tuple(
-            torch.empty_like(term).copy_(part.view(term.shape))
-            for term, part in zip(terms, parts, strict=True)
+            next(sums) if term.nbytes < _BATCH_BYTES else all_reduce(packed(term), groups)
+            for term in terms
         )
 
     @staticmethod
     @override
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *replicated(ctx.groups, *grads)
+
+
+def _sum_together(groups: Groups, terms: Sequence[Tensor]) -> Iterator[Tensor]:
+    flat = torch.cat([term.reshape(-1) for term in terms])
+    parts = all_reduce(flat, groups).split([term.numel() for term in terms])
+    # Copies, so that no gradient shares its storage or its version counter with another.
+    for term, part in zip(terms, parts, strict=True):
+        yield torch.empty_like(term).copy_(part.view(term.shape))

@@ -7,6 +7,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.memory import LiveBytes
 from modestack.distributed._base import grad_sync
 from modestack.distributed._base.grad_sync import replicated, summed
 from modestack.distributed._base.layout import Layout, from_local, to_local
@@ -145,6 +146,18 @@ def test_gradients_are_summed_together_up_to_a_size(ms_mesh, monkeypatch, limit,
         grads = torch.autograd.grad(loss, work.params)
     assert sum(event.name == "c10d::allreduce_" for event in profile.events()) == messages
     assert_close(grads, torch.autograd.grad(whole.loss(), whole.params))
+
+
+def test_a_large_gradient_is_in_memory_only_twice_while_it_is_summed(ms_mesh, monkeypatch):
+    monkeypatch.setattr(grad_sync, "_BATCH_BYTES", 2**10)
+    large, small = leaves((64, 64), (64,))
+    weight, bias = replicated((ms_mesh.get_group(),), large, small)
+    loss = (weight.T * 2 + bias).sum()
+    with LiveBytes() as live:
+        loss.backward()
+    assert live.peak < 2.5 * large.nbytes
+    assert_close(large.grad, torch.full_like(large, 2 * 3))
+    assert_close(small.grad, torch.full_like(small, 64 * 3))
 
 
 @pytest.mark.parametrize("arriving", [Shard(0), Shard(1), Replicate(), Partial()])
