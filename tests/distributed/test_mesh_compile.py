@@ -246,3 +246,25 @@ def test_a_mesh_of_two_dims(ms_mesh):
 def test_inductor(ms_mesh):
     assert graphs_of(ms_mesh, mlp(), [TOKENS, TOKENS.sin()], 1, "inductor", fullgraph=True) == 1
     assert graphs_of(ms_mesh, convolutions(), [IMAGES], 2, "inductor", fullgraph=True) == 1
+
+
+class BetweenTokens(nn.Sequential):
+    def forward(self, tokens):
+        image = super().forward(tokens.transpose(1, 2).unflatten(2, (2, 3)))
+        return image.flatten(2).transpose(1, 2).contiguous().flatten(1)
+
+
+@pytest.mark.parametrize("layer", [nn.GroupNorm(2, 4), nn.MaxPool2d(3, 1, 1)], ids=["norm", "pool"])
+def test_one_channels_last_sample_on_each_rank(ms_mesh, layer):
+    assert graphs_of(ms_mesh, BetweenTokens(layer), [randn(2, 6, 4)], 0, fullgraph=True) == 1
+
+
+class Contiguous(nn.Module):
+    def forward(self, x):
+        return x.contiguous()
+
+
+def test_batch_norm_is_left_out_of_the_graph_for_one_sample_on_each_rank(ms_mesh):
+    model = BetweenTokens(Contiguous(), nn.BatchNorm2d(4).eval())
+    assert graphs_of(ms_mesh, copy.deepcopy(model), [randn(4, 6, 4)], 0, fullgraph=True) == 1
+    graphs_of(ms_mesh, model, [randn(2, 6, 4)], 0)

@@ -151,6 +151,11 @@ class Layout:
         return self.spans_at(self._coordinate)
 
     @cached_property
+    def last_spans(self) -> tuple[range, ...]:
+        """Those of the mesh's last rank, which are the shortest."""
+        return self.spans_at([size - 1 for size in self.mesh.shape])
+
+    @cached_property
     def local_shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.spans))
 

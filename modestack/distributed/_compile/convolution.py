@@ -23,7 +23,7 @@ def convolve(call: Call) -> DTensor:
     x, weight = call.tensors[:2]
     require(x.ndim == weight.ndim and not layout.mesh_dims(1), "its channels are sharded")
     result = layout.resized(out.shape, memory_order(out.stride()))
-    require(all(result.spans_at([size - 1 for size in call.mesh.shape])), "a shard is empty")
+    require(all(result.last_spans), "a shard is empty")
     local, parameters = to_local(x, layout), summing_gradients(layout.all_groups, call.tensors[1:])
     if not (cut := [dim for dim in layout.sharded_dims if dim >= 2]):
         return from_local(call.run([local, *parameters]), result)

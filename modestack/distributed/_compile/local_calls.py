@@ -39,6 +39,14 @@ def along(call: Call) -> DTensor:
     return _run(call, [kept] * count + [[None] * t.ndim for t in call.tensors[count:]])
 
 
+def batch_norm(call: Call) -> DTensor:
+    """Its backward misreads a gradient whose dim of size 1 has an odd stride, as a view's may."""
+    if (layout := call.layouts[0]) and torch.is_grad_enabled():
+        sizes = [len(layout.last_spans[dim]) for dim in layout.sharded_dims]
+        require(1 not in sizes, "a shard has size 1")
+    return along(call)
+
+
 def reduction(call: Call) -> DTensor:
     (x,), (layout,) = call.tensors, call.layouts
     require(x.ndim and isinstance(call.expected, Tensor), "it reduces a scalar")

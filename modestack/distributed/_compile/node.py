@@ -39,6 +39,7 @@ _VIEWS = ("T", "mT", "H", "mH", "real", "imag")
 _RULES: dict[str, Callable[[Call], Any]] = {
     "along": local_calls.along,
     "attention": local_calls.attention,
+    "batch norm": local_calls.batch_norm,
     "convolution": convolution.convolve,
     "pieces": views.pieces,
     "pointwise": local_calls.pointwise,

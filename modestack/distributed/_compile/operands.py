@@ -33,8 +33,7 @@ def layout_of(tensor: DTensor) -> Layout:
     require(layout.simple is layout, "a tensor is neither sharded nor replicated")
     require(spec.mesh.get_coordinate() is not None, "this rank is not on the mesh")
     # A compiler drops the work on an empty tensor, and might drop one rank's message with it.
-    last = layout.spans_at([size - 1 for size in spec.mesh.shape])
-    require(all(last), "a shard is empty")
+    require(all(layout.last_spans), "a shard is empty")
     fits = tuple(map(int, dtensor.unwrap(tensor).shape)) == layout.local_shape
     require(fits, "a local tensor has not the shape of its shard")
     return layout
@@ -113,7 +112,7 @@ class Call:
     def parts(self, maps: Sequence[DimMap], result: Layout) -> list[Tensor]:
         """What this rank needs of each tensor, for its part of `result`."""
         found = [
-            to_local(tensor, layout) if layout else tensor
+            _local_of(tensor, layout) if layout else tensor
             for tensor, layout in zip(self.tensors, self.layouts, strict=True)
         ]
         # A tensor that is whole along a dim of the mesh gets one term of its gradient on each rank.
@@ -141,3 +140,16 @@ class Call:
                 else:
                     require(tensor.shape[dim] == 1, "an operand is neither broadcast nor divided")
         return found
+
+
+def _local_of(tensor: Tensor, layout: Layout) -> Tensor:
+    """A shard of size 1 may have any stride, from which fake and real kernels infer other formats.
+
+    A reshape in the order of memory gives it the usual one.
+    """
+    local = to_local(tensor, layout)
+    if all(layout.local_shape[dim] > 1 for dim in layout.sharded_dims):
+        return local
+    dims = tuple(range(local.ndim))
+    in_order = local.movedim(layout.order, dims)
+    return in_order.reshape(in_order.shape).movedim(dims, layout.order)

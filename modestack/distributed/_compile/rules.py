@@ -89,7 +89,7 @@ def _options(kind: str, call: ms.Call, ndim: int) -> tuple[str, Any]:
     if kind == "by sample":
         return "along", tuple(range(1, ndim))
     if kind == "batch norm" and not call["training"]:
-        return "along", (1,)
+        return kind, (1,)
     if kind == "convolution":
         return kind, (call["stride"], call["padding"], call["dilation"], call["groups"])
     if kind in ("pointwise", "product", "view") or (kind == "attention" and not call["dropout_p"]):

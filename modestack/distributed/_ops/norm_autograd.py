@@ -17,6 +17,7 @@ from modestack._torch.autograd import Function
 from modestack._torch.disable import without_torch_function
 from modestack.distributed._base.grad_sync import Groups, replicated, summed
 from modestack.distributed._base.groups import all_reduce
+from modestack.distributed._base.layout import dense_stride
 from modestack.distributed._ops.operands import shared_sum
 
 
@@ -75,7 +76,7 @@ class Norm(NamedTuple):
     def as_batch(self, local: Tensor) -> Tensor:
         """Unless samples share their statistics, each channel of each sample becomes a channel."""
         if self.over_batch:
-            return local
+            return _with_usual_strides(local)
         return local.reshape(1, local.shape[:2].numel(), local.shape[2:].numel())
 
     def own(self, statistics: Tensor) -> Tensor:
@@ -100,6 +101,18 @@ class Norm(NamedTuple):
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _with_usual_strides(batch: Tensor) -> Tensor:
+    """A dim of size 1, such as a rank's single sample, may have any stride.
+
+    The cpu's backward kernel then mistakes channels-last memory for contiguous, with no error.
+    """
+    if 1 in batch.shape:
+        for order in (range(batch.ndim), (0, *range(2, batch.ndim), 1)):
+            if batch.permute(*order).is_contiguous():
+                return batch.as_strided(batch.shape, dense_stride(batch.shape, order))
+    return batch
 
 
 def _combined(parts: Tensor, dim: int) -> Tensor:

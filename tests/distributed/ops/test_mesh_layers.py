@@ -53,6 +53,28 @@ def test_norms_equal_one_process_and_stay_sharded(ms_mesh, ranks, name):
         assert result.placements == (Shard(dim),)
 
 
+class BetweenTokens(nn.Module):
+    """As in Segformer, the image or its gradient is a view of tokens, and so is channels-last."""
+
+    def __init__(self, norm, is_view):
+        super().__init__()
+        self.norm, self.is_view = norm, is_view
+
+    def forward(self, tokens):
+        image = tokens.transpose(1, 2).unflatten(2, (2, 3))
+        if self.is_view:
+            return self.norm(image).contiguous()
+        return self.norm(image.contiguous()).flatten(2).transpose(1, 2).contiguous()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_view", [True, False])
+@pytest.mark.parametrize("name", ["batch", "batch, eval", "instance", "group"])
+def test_a_rank_with_one_sample_in_either_memory_format(ms_mesh, name, is_view):
+    model = BetweenTokens(randomized(NORMS[name]((2, 4))), is_view)
+    compare(ms_mesh, model, randn(2, 6, 4), 0)
+
+
 @on_2_3_and_4_ranks
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_reductions_equal_one_process(ms_mesh, ranks, name):
