@@ -172,8 +172,8 @@ def large_images(steps):
     )
     kept = work.largest(torch.tensor(work.kept(work.sharded) / work.kept(work.one_process)))
     show("Speed-up of four convolutions, 2×32×256×256", "one process", median(one / ours))
-    show("Bytes that a rank keeps for backward, the same", "one process", kept)
-    show("Time, the same", LIMIT, median(ours / limit), median(messages / limit))
+    show("Bytes that a rank keeps for their backward", "one process", kept)
+    show("Four convolutions, 2×32×256×256", LIMIT, median(ours / limit), median(messages / limit))
     with Traffic() as traffic:
         work.sharded()
     return traffic, median(one) / math.prod(LARGE[2:])
