@@ -8,6 +8,11 @@ def write_count(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it stands for zeros and has no memory, as the gradient of `sgn` does."""
+    return tensor._is_zerotensor()
+
+
 def keep_hooks(tensor: Tensor) -> None:
     """`swap_tensors` leaves a tensor its tables of hooks, but autograd no longer looks at them."""
     if tensor._backward_hooks is not None:

@@ -23,6 +23,7 @@ from typing_extensions import override
 from modestack._torch import autograd, dtensor
 from modestack._torch.disable import modes_disabled, without_torch_function
 from modestack._torch.sharding_prop import placed
+from modestack._torch.tensor_state import is_zero_tensor
 from modestack.distributed._base import regions
 from modestack.distributed._base.collectives import redistribute
 from modestack.distributed._base.groups import default_group
@@ -202,6 +203,9 @@ class Layout:
                 f"this rank's part of a {self.shape} tensor placed as {self.placements} has shape "
                 f"{self.local_shape}, not {tuple(local.shape)}"
             )
+        # The dispatcher would not see it inside a DTensor, and a kernel would read a null pointer.
+        if is_zero_tensor(local):
+            local = self.empty(local).zero_()
         # DTensor decides from the whole's strides whether a view is possible, and then takes it
         # of the part, so the two must be in one order.
         if local.stride() != self._local_stride and not local.permute(self.order).is_contiguous():

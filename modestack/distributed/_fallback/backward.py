@@ -17,12 +17,14 @@ from torch.distributed.tensor import DTensor
 
 import modestack as ms
 from modestack._torch import autograd
+from modestack._torch.tensor_state import is_zero_tensor
 from modestack._torch.trees import leaves
 from modestack.distributed._base.layout import (
     Layout,
     as_regular,
     as_replicated,
     from_local,
+    placed_as,
     to_local,
 )
 from modestack.distributed._base.origin import Origin, Strict, current_origin, for_backward, label
@@ -166,7 +168,11 @@ def settled(variables: Grads, like: Sequence[DTensor], grads: Grads, *_: Grads) 
             return _placed_like(grad, variable)
         # A formula that starts from a factory, such as zeros, gives a regular tensor.
         if like and type(grad) is Tensor and grad.layout == torch.strided:
-            return as_replicated(grad, Layout.of(like[0]).mesh)
+            layout = Layout.of(like[0])
+            # These zeros have no memory yet, so only this rank's part need be given any.
+            if is_zero_tensor(grad) and grad.shape == layout.shape:
+                return placed_as(grad, layout.simple)
+            return as_replicated(grad, layout.mesh)
         return grad
 
     pairs = zip(grads, variables, strict=True)

@@ -50,6 +50,32 @@ def test_second_derivatives_equal_one_process(ms_mesh):
     check(ms_mesh, 12, twice=True)
 
 
+@pytest.mark.ranks(2)
+def test_a_gradient_of_zeros_that_has_no_memory(ms_mesh):
+    """Torch gives one for `sgn`, and so for the second derivative of `abs`."""
+    x = randn(2, 4, 11, 6)
+    for func in (
+        lambda x: x.sin().sgn(),
+        lambda x: x.sgn() * x,
+        lambda x: x.sum(2).sgn() + x.sum(2),
+        lambda x: x.diff(dim=2).abs().mean(),
+        lambda x: x.norm(p=1, dim=2),
+    ):
+        for twice in (False, True):
+            compare(ms_mesh, func, x, 2, strict="all", twice=twice)
+
+
+@pytest.mark.skipif(DEVICE == "sim", reason="on sim, all zeros have memory")
+@pytest.mark.ranks(3)
+def test_a_gradient_of_zeros_is_never_whole(ms_mesh):
+    x, parts = randn(2, 600, 4), []
+    with on_mesh(ms_mesh, strict="all"):
+        hidden = shard(x, 1).requires_grad_().sin()
+        hidden.register_hook(lambda grad: parts.append(grad.to_local()))
+        hidden.sgn().sum().backward()
+    assert_close(parts, [x.new_zeros(2, 200, 4)])
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs an accelerator")
 @pytest.mark.ranks(2, timeout=300)
 def test_a_warm_step_never_waits_for_the_device(ms_mesh):
