@@ -60,7 +60,14 @@ def whole(tensor, repeatable):
     return result
 
 
-def run(func, sample, dims, differentiate):
+def weighted_sum(tensors):
+    generator = torch.Generator().manual_seed(0)
+    return sum(
+        (t * torch.randn(t.shape, dtype=t.dtype, generator=generator)).sum().real for t in tensors
+    )
+
+
+def run(func, sample, dims, differentiate, twice):
     """Results, operands afterwards, and gradients. `dims` has a dim or None for each tensor."""
     remaining, sources = iter(dims), []
 
@@ -68,18 +75,22 @@ def run(func, sample, dims, differentiate):
         source = tensor.detach().clone().requires_grad_(differentiate and tensor.requires_grad)
         sources.append(source)
         dim = next(remaining)
-        return source.clone() if dim is None else shard(source, dim).clone()
+        operand = source if dim is None else shard(source, dim)
+        # The backward of a product reads the gradient, where that of a clone only passes it on.
+        return operand * 1 if source.requires_grad else operand.clone()
 
     operands = (sample.input, sample.args, sample.kwargs)
     first, args, kwargs = operands = pytree.tree_map_only(torch.Tensor, prepare, operands)
     results = func(first, *args, **kwargs)
     found = [*pytree.tree_leaves(results), *tensors_in(operands)]
     learned = [t for t in tensors_in(sample.output_process_fn_grad(results)) if t.requires_grad]
-    generator = torch.Generator().manual_seed(0)
-    loss = sum(
-        (t * torch.randn(t.shape, dtype=t.dtype, generator=generator)).sum().real for t in learned
-    )
-    return found, loss if learned else None, [t for t in sources if t.requires_grad]
+    sources = [t for t in sources if t.requires_grad]
+    if twice and learned:
+        loss = weighted_sum(t * t for t in learned)
+        grads = torch.autograd.grad(loss, sources, create_graph=True, materialize_grads=True)
+        # A gradient that is constant could not be differentiated alone.
+        learned = [grad + source for grad, source in zip(grads, sources, strict=True)]
+    return found, weighted_sum(learned) if learned else None, sources
 
 
 def finish(found, loss, sources):
@@ -93,16 +104,16 @@ def has_dropout(op, sample):
     return sample.args[9] if "multi_head" in op.name else sample.kwargs.get("dropout_p")
 
 
-def attempt(mesh, op, func, sample, dims, inference):
+def attempt(mesh, op, func, sample, dims, inference, twice):
     """The outcome for one case, or None if one process cannot run it either."""
     differentiate = op.supports_autograd and not inference
     try:
-        expected = finish(*run(func, sample, [None] * len(dims), differentiate))
+        expected = finish(*run(func, sample, [None] * len(dims), differentiate, twice))
     except Exception:
         return None
     try:
         with torch.inference_mode(inference), on_mesh(mesh):
-            pending = run(func, sample, dims, differentiate)
+            pending = run(func, sample, dims, differentiate, twice)
         actual = finish(*pending)
     except Exception as error:
         return f"raises {type(error).__name__}: {str(error)[:200]}"
@@ -136,8 +147,11 @@ def layouts(sample, ranks, even, rng):
                 yield dims
 
 
-def sweep(mesh, name, cases, seed=0):
-    """Tries about `cases` even and as many uneven cases of one op. Returns counted outcomes."""
+def sweep(mesh, name, cases, seed=0, twice=False):
+    """Tries about `cases` even and as many uneven cases of one op. Returns counted outcomes.
+
+    With `twice`, the gradients that are compared are second derivatives.
+    """
     op, rng, outcomes = catalogue()[name], random.Random(f"{name}{seed}"), Counter()
     dtypes = (torch.float64, torch.complex128, torch.int64, torch.float32)
     dtype = next((d for d in dtypes if d in op.supported_dtypes(KERNELS)), None)
@@ -155,7 +169,7 @@ def sweep(mesh, name, cases, seed=0):
                     op.inplace_variant and not sample.broadcasts_input and rng.random() < 0.25
                 )
                 func, inference = op.inplace_variant if in_place else op.op, rng.random() < 0.15
-                outcome = attempt(mesh, op, func, sample, dims, inference)
+                outcome = attempt(mesh, op, func, sample, dims, inference, twice)
                 everyone = [None] * mesh.size()
                 dist.all_gather_object(everyone, outcome)
                 if len({str(o).split()[0] for o in everyone}) > 1:

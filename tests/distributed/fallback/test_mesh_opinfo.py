@@ -21,8 +21,8 @@ TREACHEROUS = [
 ]
 
 
-def check(mesh, names, cases):
-    outcomes = {name: sweep(mesh, name, cases) for name in names}
+def check(mesh, names, cases, twice=False):
+    outcomes = {name: sweep(mesh, name, cases, twice=twice) for name in names}
     faults = [
         f"{name}: {outcome}"
         for name, found in outcomes.items()
@@ -52,6 +52,15 @@ def test_ops_whose_rules_have_been_wrong(ms_mesh):
 @pytest.mark.parametrize("part", range(4))
 def test_the_whole_catalogue(ms_mesh, part):
     check(ms_mesh, sorted(catalogue())[part::4], cases=1 if DEVICE == "sim" else 4)  # sim is slow.
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.ranks(2, timeout=1100)
+@pytest.mark.parametrize("part", range(4))
+def test_second_derivatives_of_the_whole_catalogue(ms_mesh, part):
+    names = sorted(name for name, op in catalogue().items() if op.supports_autograd)
+    check(ms_mesh, names[part::4], cases=1 if DEVICE == "sim" else 3, twice=True)
 
 
 def test_the_manual_lists_the_rules_that_are_relied_on():
